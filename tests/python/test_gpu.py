@@ -22,7 +22,10 @@ def on_gpu():
 def capture(step):
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        return graph, step()
+        result = step()
+    # PyTorch seeds the graph on the capturing stream, which a replay that seeds it anew does not wait for.
+    torch.cuda.synchronize()
+    return graph, result
 
 
 @pytest.mark.parametrize("direct", [True, False])
