@@ -41,7 +41,7 @@ typedef float f32x2 __attribute__((ext_vector_type(2)));
 typedef float f32x4 __attribute__((ext_vector_type(4)));
 typedef float f32x8 __attribute__((ext_vector_type(8)));
 
-extern SHARED char gpu_shared[] __attribute__((aligned(16)));
+extern SHARED char gpu_shared[] __attribute__((aligned(128)));
 
 #define BIT_CAST(type, value) __builtin_bit_cast(type, value)
 

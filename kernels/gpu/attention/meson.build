@@ -29,6 +29,8 @@ foreach pass, source : {
         'rdna3': source == 'backward.c' and form[0] == '256_general',
         'ampere': pass == 'decode' or form[0] == (pass == 'forward' ? '256_general' : '128'),
       }
+      # On NVIDIA these have blocks of four waves, which leave registers for three to a multiprocessor.
+      small = pass == 'decode' ? form[1] in [64, 128] : source == 'backward.c' and form[0] == '64'
       gpu_modules += {
         'name': '_'.join(pass, type, form[0]),
         'source': 'attention' / source,
@@ -38,8 +40,8 @@ foreach pass, source : {
           'WIDTH=@0@'.format(form[1]),
           'GENERAL=@0@'.format(form[2]),
         ],
-        'threads': {'cdna': 512, 'rdna3': 512, 'ampere': pass == 'decode' ? 128 : 256},
-        'resident': {'cdna': 2, 'rdna3': 2, 'ampere': pass == 'decode' and form[1] in [64, 128] ? 3 : 1},
+        'threads': {'cdna': 512, 'rdna3': 512, 'ampere': small or pass == 'decode' ? 128 : 256},
+        'resident': {'cdna': 2, 'rdna3': 2, 'ampere': small ? 3 : 1},
         'flags': {
           'cdna': attention_amd_flags,
           'rdna3': attention_amd_flags + (frugal['rdna3'] ? ['-DGPU_FRUGAL'] : []),

@@ -60,7 +60,7 @@ KERNEL_INLINE void stream_fetch(struct stream *stream, const struct block *block
         } else {
             image += row_image_offset(thread_first_row(), thread_chunk());
             FOR_EACH (i, THREAD_ROWS)
-                copy_chunk_async(image + row_image_offset(i, 0),
+                copy_chunk_async(row_image_move(image, i, 0),
                                  (const GLOBAL char *)stream->next + i * stream->feed.stride);
         }
     }

@@ -18,8 +18,10 @@
 #define LEFT_CHUNKS 2
 #define LEFT_LANES WAVE_LANES
 
-/* One image serves both products. */
-#define IMAGE_PITCH (IMAGE_DIM * 2 + CHUNK_BYTES)
+/* One image serves both products. It starts on a line, and so do its rows: cp.async reads a line of global
+ * memory in pieces, some of them twice, unless it goes to one line of shared memory. */
+#define LINE_BYTES 128
+#define IMAGE_PITCH (IMAGE_DIM * 2)
 #define ROW_IMAGE_BYTES(rows) ((rows) * IMAGE_PITCH)
 #define ACROSS_IMAGE_BYTES(rows) ROW_IMAGE_BYTES(rows)
 
@@ -72,11 +74,20 @@ KERNEL_INLINE uint32_t left_chunk(int i)
     return lane_index() % 4;
 }
 
-/* The padding puts eight rows in different banks, as ldmatrix needs. Their order puts neighbours half the
- * banks apart, as right_load() needs. */
+/* Each of eight rows permutes the chunks of a line in its own way. That puts a chunk of all eight in
+ * different banks, as ldmatrix needs, and those of neighbours half the banks apart, as right_load() needs. */
 KERNEL_INLINE uint32_t row_image_offset(uint32_t row, uint32_t chunk)
 {
-    return ((row & ~7U) + (row & 1) * 4 + (row >> 1 & 3)) * IMAGE_PITCH + chunk * CHUNK_BYTES;
+    return row * IMAGE_PITCH + (chunk ^ ((row & 1) * 4 + (row >> 1 & 3))) * CHUNK_BYTES;
+}
+
+/* The chunk that is `rows` and `chunks` past another, whose own row and chunk have none of their bits. Unlike
+ * offsets from the image's start, these take no registers between one step and the next. */
+KERNEL_INLINE SHARED char *row_image_move(const SHARED char *from, uint32_t rows, uint32_t chunks)
+{
+    uint32_t offset = row_image_offset(rows, chunks), within = offset % LINE_BYTES;
+
+    return (SHARED char *)(uintptr_t)((uint32_t)(uintptr_t)from ^ within) + (offset - within);
 }
 
 KERNEL_INLINE void across_image_store(SHARED char *image, uint32_t row, uint32_t chunk,
@@ -98,18 +109,18 @@ KERNEL_INLINE struct right right_load(const SHARED char *image, uint32_t tile, u
 
     FOR_EACH (half, 2)
         right.half[half] =
-            *(const SHARED u32x4 *)(first + (tile * TILE + half * 8) * IMAGE_PITCH + depth * TILE_DEPTH * 2);
+            *(const SHARED u32x4 *)row_image_move(first, tile * TILE + half * 8, depth * TILE_DEPTH / CHUNK);
     return right;
 }
 
 KERNEL_INLINE struct across across_load(const SHARED char *image, uint32_t tile, uint32_t dim_tile)
 {
-    uint32_t first = shared_address(image) + row_image_offset(lane_index() % 16, lane_index() / 16);
+    const SHARED char *first = image + row_image_offset(lane_index() % 16, lane_index() / 16);
     uint32_t a, b, c, d;
 
     __asm__ volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                      : "=r"(a), "=r"(b), "=r"(c), "=r"(d)
-                     : "r"(first + tile * TILE * IMAGE_PITCH + dim_tile * TILE * 2)
+                     : "r"(shared_address(row_image_move(first, tile * TILE, dim_tile * TILE / CHUNK)))
                      : "memory");
     return (struct across){{a, b, c, d}};
 }
