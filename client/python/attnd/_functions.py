@@ -85,10 +85,10 @@ def attention(
     """
     is_tensor = _array.is_tensor(q)
     if is_tensor and k_new is v_new is out is None and not return_lse:
-        # Unlike a relative import, this takes no time once it has been done.
-        from attnd._shortcut import attend_with_options
+        # Once it has been done, this form of import is a microsecond quicker than any with `from`.
+        import attnd._shortcut as shortcut
 
-        if (result := attend_with_options(q, k, v, options)) is not None:
+        if (result := shortcut.attend_with_options(q, k, v, options)) is not None:
             return result
 
     if q is None or k is None or v is None:
