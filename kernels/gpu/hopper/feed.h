@@ -269,12 +269,17 @@ KERNEL_INLINE void feed_init(uint64_t maps)
 {
     uint32_t thread = thread_index();
 
-    if (thread < ITEM_SLOTS)
-        barrier_init(BARRIER(posted[thread]), 1);
-    if (thread < RINGS * MAX_STAGES) {
-        barrier_init(BARRIER(full[thread / MAX_STAGES][thread % MAX_STAGES]), 1);
-        barrier_init(BARRIER(empty[thread / MAX_STAGES][thread % MAX_STAGES]),
-                     SHAPE.teams * TEAM_THREADS / WAVE_LANES);
+    /* compute-sanitizer loses track of barriers that several lanes make at once. */
+    if (thread == 0) {
+        UNROLL
+        for (int slot = 0; slot < ITEM_SLOTS; slot++)
+            barrier_init(BARRIER(posted[slot]), 1);
+        UNROLL
+        for (int i = 0; i < RINGS * MAX_STAGES; i++) {
+            barrier_init(BARRIER(full[i / MAX_STAGES][i % MAX_STAGES]), 1);
+            barrier_init(BARRIER(empty[i / MAX_STAGES][i % MAX_STAGES]),
+                         SHAPE.teams * TEAM_THREADS / WAVE_LANES);
+        }
     }
     if (thread == WAVE_LANES) {
         tensor_map_prefetch(map_at(maps, MAP_OWN));
