@@ -27,7 +27,7 @@ foreach pass, source : {
       # Those that would spill otherwise.
       frugal = {
         'rdna3': source == 'backward.c' and form[0] == '256_general',
-        'ampere': pass == 'decode' or form[0] == (pass == 'forward' ? '256_general' : '128'),
+        'ampere': pass == 'decode' or form[0] == '128' or (pass == 'forward' and form[0] == '256_general'),
       }
       # On NVIDIA these have blocks of four waves, which leave registers for three to a multiprocessor.
       small = pass == 'decode' ? form[1] in [64, 128] : source == 'backward.c' and form[0] == '64'
