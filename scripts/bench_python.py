@@ -70,9 +70,9 @@ def host_us(step: Step, calls: int) -> float:
     return statistics.median(end - start for start, end in itertools.pairwise(moments)) * 1e6
 
 
-def medians(*measures: Callable[[], float]) -> list[float]:
+def medians(*measures: Callable[[], float], count: int = 5) -> list[float]:
     """Takes turns, so that all see the same clock speeds. The first round is a warm-up."""
-    rounds = [[measure() for measure in measures] for _ in range(6)]
+    rounds = [[measure() for measure in measures] for _ in range(1 + count)]
     return [statistics.median(column[1:]) for column in zip(*rounds, strict=True)]
 
 
@@ -95,7 +95,9 @@ def measure_direct(name: str, shape: Shape, calls: int = 20) -> None:
     )
     plain = functools.partial(attnd.attention, q, k, v, causal=shape[6])
     flash = functools.partial(flash_attn_func, q, k, v, causal=shape[6])
-    host = medians(*(functools.partial(host_us, step, calls) for step in (ours, plain, flash, theirs)))
+    host = medians(
+        *(functools.partial(host_us, step, calls) for step in (ours, plain, flash, theirs)), count=25
+    )
     print(
         f"{name:14}{kernel:9.1f}{eager:9.1f}{eager / kernel:7.3f}{peer:9.1f} |",
         *(f"{us:9.1f}" for us in host),
