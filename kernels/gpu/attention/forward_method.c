@@ -10,10 +10,11 @@
 #define STARVED_SHARE 8
 #define STARVED_KEYS 2048
 
-/* Splitting aims at a few blocks for each processor, and at more while they stay long, so that all that fit
- * have loads in flight. But no split is worth its merge with few keys, and a whole batch must find counters.
- */
+/* Splitting aims at a block for each processor, at two if that leaves each a few steps, and at more while
+ * they stay long, which evens out sequences of different lengths. But no split is worth its merge with few
+ * keys, and a whole batch must find counters. */
 #define SPLIT_ROUNDS 2
+#define SPLIT_STEPS 4
 #define SPLIT_LONG_ROUNDS 6
 #define SPLIT_LONG_KEYS 2048
 #define SPLIT_MIN_KEYS 128
@@ -36,7 +37,8 @@ static uint32_t splits_of(const struct gpu_target *target, const struct job *job
     const uint32_t panels = (uint32_t)sweep->blocks;
     const uint32_t long_ones =
         MIN(SPLIT_LONG_ROUNDS * target->processors / panels, job_reach(job) / SPLIT_LONG_KEYS);
-    const uint32_t wanted = MAX(MAX(SPLIT_ROUNDS * target->processors / panels, long_ones), 1);
+    const uint32_t short_ones = MIN(SPLIT_ROUNDS * target->processors / panels, steps / SPLIT_STEPS);
+    const uint32_t wanted = MAX(MAX(target->processors / panels, 1), MAX(short_ones, long_ones));
     const uint32_t steps_each = MAX(DIV_UP(steps, wanted), SPLIT_MIN_KEYS / sweep->variant.shape.step);
     return MAX(DIV_UP(steps, steps_each), 1);
 }
