@@ -9,8 +9,9 @@
 #include "daemon/device/task.h"
 #include "proto/error.h"
 
-/* One slice runs while the next is prepared. A third would only make batches smaller. */
-#define DEPTH 2
+/* While one slice is answered and the next prepared, two keep the card busy: one's tail overlaps the other's
+ * start. More would make batches small, and put more work ahead of an urgent op. */
+#define DEPTH 3
 #define LANES (DEPTH + 1)
 
 /* Below this, pinning a buffer takes longer than copying it many times over. */

@@ -6,6 +6,7 @@
 #include "daemon/engine/worker.h"
 #include "tests/support/harness.h"
 
+#define GPU_DEPTH 3
 #define SLICE_NS (300 * NS_PER_US)
 #define TICK_NS NS_PER_US
 #define ROUND_TRIP_NS (5 * NS_PER_US) /* through a lane */
@@ -33,7 +34,7 @@ static struct device_info info = {.slice_ns = SLICE_NS};
 static struct worker worker;
 static struct account users[2];
 static struct client clients[MOST_CLIENTS];
-static struct running running[3];
+static struct running running[GPU_DEPTH + 1];
 static unsigned client_count, running_count, largest_batch;
 static uint64_t now = NS_PER_S;
 
@@ -149,7 +150,7 @@ static double device_share(unsigned user)
     return (double)sum / NS_PER_S;
 }
 
-/* In the loop tests, an even index is a device of depth 1, like the CPU, and an odd one of depth 2. */
+/* In the loop tests, an even index is a device of depth 1, like the CPU, and an odd one a GPU. */
 START_TEST(equal_users_get_equal_time_whatever_their_connections)
 {
     static const uint64_t costs[][2] = {{DECODE_NS, DECODE_NS},
@@ -158,7 +159,7 @@ START_TEST(equal_users_get_equal_time_whatever_their_connections)
                                         {NS_PER_MS, 10 * PREFILL_NS},
                                         {200 * NS_PER_US, 200 * NS_PER_US}};
 
-    start(1 + (unsigned)_i % 2);
+    start(_i % 2 ? GPU_DEPTH : 1);
     add_clients(0, 1, costs[_i / 2][0]);
     add_clients(1, 12, costs[_i / 2][1]);
     simulate();
@@ -169,7 +170,7 @@ END_TEST
 
 START_TEST(time_that_a_light_user_leaves_goes_to_a_busy_one)
 {
-    start(1 + (unsigned)_i);
+    start(_i ? GPU_DEPTH : 1);
 
     struct client *light = add_clients(0, 1, DECODE_NS);
     light->pause_ns = NS_PER_MS;
@@ -182,7 +183,7 @@ END_TEST
 
 START_TEST(weights_divide_the_time)
 {
-    start(1 + (unsigned)_i);
+    start(_i ? GPU_DEPTH : 1);
     counter_set(&users[0].weight, 3ULL * WEIGHT_DEFAULT);
     add_clients(0, 1, PREFILL_NS);
     add_clients(1, 4, PREFILL_NS);
@@ -194,7 +195,7 @@ END_TEST
 
 START_TEST(an_idle_user_saves_up_little)
 {
-    start(2);
+    start(GPU_DEPTH);
     add_clients(0, 1, PREFILL_NS);
     simulate();
     add_clients(1, 1, PREFILL_NS);
@@ -208,7 +209,7 @@ END_TEST
 /* The decoder is of the same user in the first two rounds, and of another in the last two. */
 START_TEST(a_decoder_waits_one_slice_beside_prefills)
 {
-    start(1 + (unsigned)_i % 2);
+    start(_i % 2 ? GPU_DEPTH : 1);
 
     const struct client *prefill = add_clients(0, 1, PREFILL_NS),
                         *decoder = add_clients((unsigned)_i / 2, 1, DECODE_NS);
@@ -251,14 +252,14 @@ END_TEST
 
 START_TEST(waiting_ops_share_a_launch_and_a_lone_one_does_not_wait)
 {
-    start(2);
+    start(GPU_DEPTH);
     add_clients(0, 1, DECODE_NS);
     simulate();
     ck_assert_uint_eq(clients[0].worst_latency_ns, DECODE_NS);
     add_clients(0, 5, DECODE_NS);
     add_clients(1, 6, DECODE_NS);
     simulate();
-    ck_assert_uint_eq(largest_batch, 6);
+    ck_assert_uint_eq(largest_batch, client_count / GPU_DEPTH);
     ck_assert_double_gt(device_share(0) + device_share(1), 0.9);
 }
 END_TEST
