@@ -6,6 +6,10 @@
 
 #include "daemon/device/work.h"
 
+/* While one slice is answered and the next prepared, two keep the card busy: one's tail overlaps the other's
+ * start. More would make batches small, and put more work ahead of an urgent op. */
+#define GPU_DEPTH 3
+
 struct device_info {
     char name[32]; /* "cpu", "hip:0", "cuda:0" */
     char model[128];

@@ -9,10 +9,7 @@
 #include "daemon/device/task.h"
 #include "proto/error.h"
 
-/* While one slice is answered and the next prepared, two keep the card busy: one's tail overlaps the other's
- * start. More would make batches small, and put more work ahead of an urgent op. */
-#define DEPTH 3
-#define LANES (DEPTH + 1)
+#define LANES (GPU_DEPTH + 1)
 
 /* Below this, pinning a buffer takes longer than copying it many times over. */
 #define PIN_FROM_BYTES MIB
@@ -194,7 +191,7 @@ static attnd_status describe(const struct card *card, struct device_info *info, 
         .pinning_needs_trust = driver->runtime->pinning_needs_trust,
         .pin_from_bytes = card->chip.integrated ? 0 : PIN_FROM_BYTES,
         .slice_ns = TASK_SLICE_NS,
-        .depth = DEPTH,
+        .depth = GPU_DEPTH,
     };
     snprintf(info->name, sizeof info->name, "%s:%d", driver->runtime->name, ordinal);
     snprintf(info->arch, sizeof info->arch, "%s", card->chip.arch);
