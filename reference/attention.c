@@ -11,7 +11,11 @@
 #include "reference/philox.h"
 
 #define MAX_DIM 512
-#define DOT_LANES 4
+#define LANES 4
+
+/* The inner loops spell out their vectors, which no compiler finds once a sanitizer has instrumented them. */
+typedef double lanes __attribute__((vector_size(LANES * sizeof(double)), aligned(sizeof(double)), may_alias));
+typedef float narrow_lanes __attribute__((vector_size(LANES * sizeof(float))));
 
 /* What one query makes of one key. */
 struct score {
@@ -40,26 +44,33 @@ struct query {
 /* Several sums side by side, since one would make each addition wait for the last. */
 static double dot(const struct problem *problem, const double *a, const double *b, int64_t count)
 {
-    double sums[DOT_LANES] = {0}, sum = 0;
-    float narrow_sums[DOT_LANES] = {0};
-    int64_t i = 0;
+    const lanes *a_lanes = (const lanes *)a, *b_lanes = (const lanes *)b;
+    int64_t whole = count / LANES;
+    lanes sums = {0};
+    double sum = 0;
 
-    for (; problem->options->digits && i + DOT_LANES <= count; i += DOT_LANES)
-        for (int lane = 0; lane < DOT_LANES; lane++)
-            narrow_sums[lane] += (float)(a[i + lane] * b[i + lane]);
-    for (; i + DOT_LANES <= count; i += DOT_LANES)
-        for (int lane = 0; lane < DOT_LANES; lane++)
-            sums[lane] += a[i + lane] * b[i + lane];
-    for (; i < count; i++)
+    if (problem->options->digits) {
+        narrow_lanes narrow_sums = {0};
+
+        for (int64_t i = 0; i < whole; i++)
+            narrow_sums += __builtin_convertvector(a_lanes[i] * b_lanes[i], narrow_lanes);
+        sums = __builtin_convertvector(narrow_sums, lanes);
+    } else {
+        for (int64_t i = 0; i < whole; i++)
+            sums += a_lanes[i] * b_lanes[i];
+    }
+    for (int64_t i = whole * LANES; i < count; i++)
         sum += a[i] * b[i];
-    for (int lane = 0; lane < DOT_LANES; lane++)
-        sum += sums[lane] + narrow_sums[lane];
-    return problem_round(problem, sum);
+    return problem_round(problem, sum + sums[0] + sums[1] + sums[2] + sums[3]);
 }
 
 static void add_scaled(double *sum, double factor, const double *row, int64_t count)
 {
-    for (int64_t i = 0; i < count; i++)
+    int64_t whole = count / LANES;
+
+    for (int64_t i = 0; i < whole; i++)
+        ((lanes *)sum)[i] += factor * ((const lanes *)row)[i];
+    for (int64_t i = whole * LANES; i < count; i++)
         sum[i] += factor * row[i];
 }
 

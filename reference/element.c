@@ -133,13 +133,23 @@ int64_t element_count(const attnd_tensor *tensor)
     return (int64_t)count;
 }
 
+/* Some processors take several times as long to divide 64 bits as 32. */
+static int64_t quotient(int64_t dividend, int64_t divisor)
+{
+    if (dividend < divisor)
+        return 0;
+    return dividend <= UINT32_MAX ? (uint32_t)dividend / (uint32_t)divisor : dividend / divisor;
+}
+
 void *element_address(const attnd_tensor *tensor, int64_t index)
 {
     int64_t offset = 0;
 
     for (uint32_t axis = tensor->rank; index > 0 && axis-- > 0;) {
-        offset += index % tensor->shape[axis] * tensor->strides[axis];
-        index /= tensor->shape[axis];
+        int64_t size = tensor->shape[axis], outer = quotient(index, size);
+
+        offset += (index - outer * size) * tensor->strides[axis];
+        index = outer;
     }
     return (char *)tensor->data + offset * (int64_t)element_size(tensor->dtype);
 }

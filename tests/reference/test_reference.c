@@ -75,6 +75,21 @@ START_TEST(stores_round_to_nearest_even)
 }
 END_TEST
 
+START_TEST(an_index_past_32_bits_finds_its_element)
+{
+    uint16_t data[7];
+    attnd_tensor tensor = attnd_tensor_dense(ATTND_FP16, 3, (int64_t[]){2, 1LL << 32, 3});
+
+    tensor.data = data;
+    tensor.strides[0] = 4;
+    tensor.strides[1] = 0;
+    ck_assert_ptr_eq(element_address(&tensor, UINT32_MAX), data);
+    ck_assert_ptr_eq(element_address(&tensor, 1LL << 32), data + 1);
+    ck_assert_ptr_eq(element_address(&tensor, (3LL << 32) - 1), data + 2);
+    ck_assert_ptr_eq(element_address(&tensor, (3LL << 32) + 2), data + 6);
+}
+END_TEST
+
 START_TEST(long_fill_is_normal)
 {
     size_t count = 1 << 20;
@@ -227,9 +242,9 @@ END_TEST
 
 int main(void)
 {
-    return harness_run("reference",
-                       (const TTest *const[]){every_16_bit_value_survives_a_round_trip,
-                                              stores_round_to_nearest_even, long_fill_is_normal,
-                                              forward_on_paper, gradients_match_finite_differences,
-                                              verdict_finds_one_wrong_element, NULL});
+    return harness_run(
+        "reference",
+        (const TTest *const[]){every_16_bit_value_survives_a_round_trip, stores_round_to_nearest_even,
+                               an_index_past_32_bits_finds_its_element, long_fill_is_normal, forward_on_paper,
+                               gradients_match_finite_differences, verdict_finds_one_wrong_element, NULL});
 }
