@@ -109,6 +109,7 @@ static void block_run(const struct launch *launch)
         for (block.wave = 0; block.wave < waves; block.wave++) {
             block.active = active[block.wave];
             wave_first = block.wave * wave_size;
+            lds_change_wave();
             if (block.active)
                 switch_to_first_of(&scheduler, block.active);
             active[block.wave] = block.active;

@@ -2,13 +2,25 @@
 
 #include <string.h>
 
+#include "base/macros.h"
 #include "tests/standin/block.h"
+
+#define WORD_BITS 64
 
 _Alignas(4096) char gpu_shared[LDS_BYTES];
 
-/* One more than the first wave that has read or written a byte; 0: none has. Waves run in turn between
- * barriers, so if any other than the running one has, the first is another too. */
-static uint8_t reader[LDS_BYTES], writer[LDS_BYTES];
+/* A bit for each byte of LDS. */
+struct uses {
+    uint64_t read, written;
+};
+
+/* Since the last barrier: by all waves, and by those that ran before the running one. */
+static struct uses so_far[LDS_BYTES / WORD_BITS], by_others[LDS_BYTES / WORD_BITS];
+
+static size_t uses_bytes(void)
+{
+    return DIV_UP(block.launch->shared_bytes, WORD_BITS) * sizeof(struct uses);
+}
 
 void lds_poison(void)
 {
@@ -17,36 +29,35 @@ void lds_poison(void)
 
 void lds_pass_barrier(void)
 {
-    memset(reader, 0, block.launch->shared_bytes);
-    memset(writer, 0, block.launch->shared_bytes);
+    memset(so_far, 0, uses_bytes());
 }
 
-static inline __attribute__((always_inline)) void note_use(size_t offset, size_t bytes, bool is_write)
+void lds_change_wave(void)
 {
-    uint8_t self = (uint8_t)(block.wave + 1), *users = (is_write ? writer : reader) + offset;
-    uint8_t written = 0, read = 0;
+    memcpy(by_others, so_far, uses_bytes());
+}
 
-    for (size_t i = 0; i < bytes; i++) {
-        written |= writer[offset + i] != self ? writer[offset + i] : 0;
-        read |= reader[offset + i] != self ? reader[offset + i] : 0;
-    }
-    if (written || (read && is_write))
+static void note_use(size_t offset, size_t bytes, bool is_write)
+{
+    size_t word = offset / WORD_BITS;
+    uint64_t bits = ~0ULL >> (WORD_BITS - bytes) << offset % WORD_BITS;
+    bool written = by_others[word].written & bits;
+
+    if (written || (is_write && by_others[word].read & bits))
         block_abort("%s LDS at %zu, which another wave %s with no barrier between",
                     is_write ? "writes" : "reads", offset, written ? "writes" : "reads");
-    for (size_t i = 0; i < bytes; i++)
-        users[i] = users[i] ? users[i] : self;
+    *(is_write ? &so_far[word].written : &so_far[word].read) |= bits;
 }
 
 void lds_check(size_t offset, size_t bytes, bool is_write)
 {
-    if (offset + bytes > block.launch->shared_bytes)
+    size_t end = offset + bytes;
+
+    if (end > block.launch->shared_bytes)
         block_abort("%s %zu bytes of LDS at %zu, but was launched with %u", is_write ? "writes" : "reads",
                     bytes, offset, block.launch->shared_bytes);
-    /* Constant lengths let the common cases be a few vector instructions. */
-    if (bytes == 16)
-        note_use(offset, 16, is_write);
-    else if (bytes == 8)
-        note_use(offset, 8, is_write);
-    else
-        note_use(offset, bytes, is_write);
+    for (size_t part; offset < end; offset += part) {
+        part = MIN(end - offset, WORD_BITS - offset % WORD_BITS);
+        note_use(offset, part, is_write);
+    }
 }

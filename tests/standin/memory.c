@@ -19,6 +19,7 @@ static char *map_poisoned(size_t bytes, int sharing)
     if (pages == MAP_FAILED)
         return NULL;
     mprotect(pages + rounded, PAGE, PROT_NONE);
+    madvise(pages, MIN(rounded, POISON_BYTES), MADV_HUGEPAGE); /* page faults are most of the cost */
     return memset(pages, POISON, MIN(bytes, POISON_BYTES));
 }
 

@@ -18,6 +18,20 @@ KERNEL void probe_reverse(struct probe probe)
     *own_word(&probe) = *(SHARED uint32_t *)(gpu_shared + (size_t)other * probe.stride_bytes);
 }
 
+KERNEL void probe_share(struct probe probe)
+{
+    typedef volatile uint16_t __attribute__((aligned(1))) pair;
+    struct probe_use use = thread_index() == 0 ? probe.first : probe.last;
+    SHARED pair *bytes = (SHARED pair *)(gpu_shared + use.offset);
+
+    if (thread_index() != 0 && thread_index() != PROBE_THREADS - 1)
+        return;
+    if (use.writes)
+        *bytes = 0;
+    else
+        *own_word(&probe) = *bytes;
+}
+
 KERNEL void probe_fresh_lds(struct probe probe)
 {
     *own_word(&probe) = ((SHARED uint32_t *)gpu_shared)[thread_index()];

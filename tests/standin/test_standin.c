@@ -94,6 +94,30 @@ START_TEST(a_missing_barrier_is_found)
 }
 END_TEST
 
+static const struct {
+    struct probe_use first, last;
+    const char *complaint;
+} shares[] = {
+    {{63, false}, {63, false}, NULL},
+    {{63, true}, {65, true}, NULL},
+    {{63, true}, {61, true}, NULL},
+    {{63, true}, {64, false}, "reads LDS at 64, which another wave writes"},
+    {{64, false}, {63, true}, "writes LDS at 64, which another wave reads"},
+    {{63, true}, {62, true}, "writes LDS at 62, which another wave writes"},
+};
+
+START_TEST(waves_race_only_on_a_byte_that_one_of_them_writes)
+{
+    struct trial trial = {.kernel = "probe_share",
+                          .probe = {.first = shares[_i].first, .last = shares[_i].last}};
+
+    if (shares[_i].complaint)
+        assert_aborts(trial, shares[_i].complaint);
+    else
+        run(trial);
+}
+END_TEST
+
 START_TEST(an_overrun_by_one_byte_is_found)
 {
     assert_aborts((struct trial){.kernel = "probe_reverse", .probe.stride_bytes = 4, .lds_shortfall = 1},
@@ -179,6 +203,7 @@ int main(int argc, char **argv)
     tcase_set_timeout(checks, 30);
     tcase_add_test(checks, waves_meet_at_a_barrier);
     tcase_add_test(checks, a_missing_barrier_is_found);
+    tcase_add_loop_test(checks, waves_race_only_on_a_byte_that_one_of_them_writes, 0, ARRAY_SIZE(shares));
     tcase_add_test(checks, an_overrun_by_one_byte_is_found);
     tcase_add_test(checks, fresh_memory_is_nan);
     tcase_add_test(checks, only_mi200_flushes_denormals);
