@@ -30,7 +30,8 @@ foreach device : test_devices
   endforeach
 endforeach
 
-test('scheduler', executable('test_scheduler', 'test_scheduler.c', dependencies: [support, engine]), suite: 'daemon', timeout: 600)
+# Not in the suite "daemon", which is for ThreadSanitizer too: it simulates a device, on one thread.
+test('scheduler', executable('test_scheduler', 'test_scheduler.c', dependencies: [support, engine]), timeout: 600)
 
 large_pool = executable('test_large_pool', 'test_large_pool.c', dependencies: support)
 foreach device : ['cpu', 'hip', 'cuda']

@@ -15,5 +15,6 @@ if get_option('b_sanitize') == 'none'
     depends: [python_native, daemon_depends],
     suite: 'python',
     timeout: 1800,
+    priority: 2, # the longest test, which would otherwise end alone
   )
 endif

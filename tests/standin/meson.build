@@ -2,10 +2,12 @@
 #   standin_library   the library, for --hip-library or to link with
 #   standin_targets   the chips that it can run here
 #   standin_depends   what a test that uses it must depend on
+#   standin_modules   the host builds, by NAME.TARGET, for a test that needs only some
 
 standin_flags = ['-march=x86-64-v3', '-fcf-protection=none']
 standin_targets = []
 standin_depends = []
+standin_modules = {}
 if host_machine.cpu_family() != 'x86_64'
   subdir_done()
 endif
@@ -93,12 +95,14 @@ foreach build : gpu_builds
       ['-MD', '-MF', '@DEPFILE@', '-c', '@INPUT@', '-o', '@OUTPUT@'],
     ],
   )
-  standin_depends += custom_target(
+  module = custom_target(
     input: object,
     output: stem + '.so',
     command: [gpu_lld, '-shared', '-Bsymbolic', '@INPUT@', '-o', '@OUTPUT@'],
     build_by_default: true,
   )
+  standin_depends += module
+  standin_modules += {stem: module}
 endforeach
 
 standin_check = dependency('check', required: get_option('tests'), disabler: true)
