@@ -61,7 +61,9 @@ static double dot(const struct problem *problem, const double *a, const double *
     }
     for (int64_t i = whole * LANES; i < count; i++)
         sum += a[i] * b[i];
-    return problem_round(problem, sum + sums[0] + sums[1] + sums[2] + sums[3]);
+    for (int lane = 0; lane < LANES; lane++)
+        sum += sums[lane];
+    return problem_round(problem, sum);
 }
 
 static void add_scaled(double *sum, double factor, const double *row, int64_t count)

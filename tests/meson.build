@@ -27,22 +27,23 @@ subdir('python')
 subdir('reference')
 subdir('service')
 
+# The ISA checks run the plain forms at dims 64 and 128. A daemon also needs a few modules to start.
+isa_depends = [attnd, attnctl] + (standin_targets.length() > 0 ? [standin_library] : [])
+foreach stem, module : standin_modules
+  name = stem.split('.')[0]
+  if name.split('_')[-1] in ['64', '128'] or name in ['small', 'notes', 'decode_bf16_64_general']
+    isa_depends += module
+  endif
+endforeach
+
 # Only a chip that the stand-in runs can have its loops examined; the others have gfx1100's.
 foreach target : gpu_targets
   if target.startswith('gfx')
-    # The loops are those of the plain forms at dims 64 and 128. A daemon also needs a few modules to start.
-    needed = target in standin_targets ? [standin_library] : []
-    foreach stem, module : standin_modules
-      name = stem.split('.')[0]
-      if name.split('_')[-1] in ['64', '128'] or name in ['small', 'notes', 'decode_bf16_64_general']
-        needed += module
-      endif
-    endforeach
     test(
       'isa-' + target,
       find_program('test_isa.py'),
       args: [meson.project_build_root(), target] + (target in standin_targets ? [] : ['Scratch']),
-      depends: [attnd, attnctl, needed],
+      depends: isa_depends,
       suite: 'isa',
       timeout: 300,
     )
