@@ -6,12 +6,14 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import os
 import threading
 from typing import Any
 
 import torch
 
 from . import _abi, _array, _op
+from ._error import InvalidError
 from ._op import Scalars, Tensors
 
 # A plan holds for every address with the same remainder by this.
@@ -19,10 +21,18 @@ ALIGNMENT = 256
 _MOST_PLANS = 1024
 
 
+def _wants_portable_kernels() -> bool:
+    value = os.environ.get("ATTND_KERNELS") or "auto"
+    if value not in ("auto", "portable"):
+        raise InvalidError(f"ATTND_KERNELS: is {value!r} but must be auto or portable")
+    return value == "portable"
+
+
 @functools.cache
 def _open(index: int) -> int:
     device = f"{'hip' if torch.version.hip else 'cuda'}:{index}"
-    return _abi.make(_abi.direct().attnd_direct_open, _abi.DirectOptions(device=device.encode()))
+    options = _abi.DirectOptions(portable=_wants_portable_kernels(), device=device.encode())
+    return _abi.make(_abi.direct().attnd_direct_open, options)
 
 
 class Plan:
