@@ -1,12 +1,14 @@
 /* A job is one validated request as kernels see it: addresses, strides, lengths and options. It is the one
  * struct that the host and every device share, so it holds only fixed-width fields. Kernels never write it.
  *
- * A job covers `count` sequences. They are a uniform batch, unless one of the steering views gives each its
+ * A job covers `count` sequences. They are a uniform batch, unless one of the index tables gives each its
  * own rows; span.h resolves both cases. */
 #pragma once
 
 #include <stdbool.h>
 #include <stdint.h>
+
+#include "kernels/feature.h"
 
 #ifndef KERNEL_INLINE
 #define KERNEL_INLINE static inline __attribute__((always_inline))
@@ -36,6 +38,7 @@ enum element_type {
     TYPE_BOOL,
     TYPE_INT32,
     TYPE_INT64,
+    TYPES,
 };
 
 /* Element (b, h, r, c) lies at address + size * (b * batch + h * head + r * row + c * column). The address is
@@ -72,7 +75,7 @@ struct job {
     int64_t q_start, k_start; /* positions of each sequence's first query and first key */
     int64_t left, right;      /* the window, causal included: 0 to JOB_UNLIMITED */
     uint32_t bottom_right;    /* in place of q_start: a sequence's keys minus its queries */
-    uint32_t deterministic;
+    uint32_t features;        /* enum feature */
     float scale;
     float softcap; /* 0: none */
 
@@ -91,7 +94,7 @@ struct job {
     struct view lse;        /* written by forward and merge, if present */
     struct row_stats stats; /* written likewise, both or neither; read by backward */
 
-    /* Steering: int32 (batch). These may change under a kernel, so read them only through span.h. */
+    /* Index tables: int32 (batch). These may change under a kernel, so read them only through span.h. */
     struct view q_offsets, k_offsets; /* count + 1 entries; the packed tensors have batch stride 0 */
     struct view k_lengths, k_first;   /* never in a backward job, nor are pages */
     struct view pages; /* int32 or int64 (batch, column); k's and v's batch stride is then a page's */
@@ -139,7 +142,12 @@ KERNEL_INLINE unsigned job_view_number(const struct job *job, const struct view 
 
 KERNEL_INLINE int type_size(uint32_t type)
 {
-    return type == TYPE_BOOL ? 1 : type <= TYPE_BF16 ? 2 : type == TYPE_INT64 ? 8 : 4;
+    /* A byte for each type, in one word: an array would put a GPU's copy in memory. */
+    const uint64_t sizes = 2ULL << 8 * TYPE_FP16 | 2ULL << 8 * TYPE_BF16 | 4ULL << 8 * TYPE_FP32 |
+                           1ULL << 8 * TYPE_BOOL | 4ULL << 8 * TYPE_INT32 | 8ULL << 8 * TYPE_INT64;
+
+    _Static_assert(TYPES == TYPE_INT64 + 1, "every type needs its size here");
+    return (int)(sizes >> 8 * type & 0xFF);
 }
 
 KERNEL_INLINE bool view_is_present(const struct view *view)
@@ -147,11 +155,10 @@ KERNEL_INLINE bool view_is_present(const struct view *view)
     return view->type != TYPE_NONE;
 }
 
-/* Whether a score is just scale * q.k, hidden by nothing but the window, and never dropped. */
-KERNEL_INLINE bool score_is_plain(const struct job *job)
+/* Whether the job has no feature but these. */
+KERNEL_INLINE bool job_has_only(const struct job *job, uint32_t features)
 {
-    return job->softcap == 0 && !view_is_present(&job->alibi) && !view_is_present(&job->bias) &&
-           !view_is_present(&job->mask) && job->dropout_threshold == 0;
+    return (job->features & ~features) == 0;
 }
 
 /* In elements from the view's address. */

@@ -181,6 +181,17 @@ static uint32_t dropout_threshold(double probability)
     return (uint32_t)CLAMP(threshold, 1, 65535);
 }
 
+static uint32_t lower_features(const attnd_op *op, const struct job *job)
+{
+    return (job->left != JOB_UNLIMITED || job->right != JOB_UNLIMITED ? FEATURE_WINDOW : 0) |
+           (op->softcap != 0 ? FEATURE_SOFTCAP : 0) | (op->alibi ? FEATURE_ALIBI : 0) |
+           (op->bias ? FEATURE_BIAS : 0) | (op->mask ? FEATURE_MASK : 0) |
+           (op->dropout != 0 ? FEATURE_DROPOUT : 0) | (op->sinks ? FEATURE_SINKS : 0) |
+           (op->cu_seqlens_q || op->cu_seqlens_k ? FEATURE_PACKED : 0) | (op->dbias ? FEATURE_DBIAS : 0) |
+           (op->sequence_count || op->k_new || op->k_lengths || op->k_first || op->block_table ? FEATURE_CACHE
+                                                                                               : 0);
+}
+
 static struct job lower_numbers(const attnd_op *op, const struct op_shape *shape)
 {
     bool has_starts = op->q_start || op->k_start || op->has_q_start || op->has_k_start;
@@ -199,7 +210,6 @@ static struct job lower_numbers(const attnd_op *op, const struct op_shape *shape
         .left = window_bound(op->window_left, op->has_window_left),
         .right = op->causal ? 0 : window_bound(op->window_right, op->has_window_right),
         .bottom_right = op->align == ATTND_BOTTOM_RIGHT && !has_starts,
-        .deterministic = op->deterministic,
         .scale = op->scale != 0 || op->has_scale ? op->scale : (float)(1 / sqrt((double)shape->dim)),
         .softcap = op->softcap,
         .dropout_threshold = dropout_threshold(op->dropout),
@@ -237,6 +247,7 @@ void lower_op(const struct op *op, const struct op_shape *shape, struct work *wo
     };
 
     *job = lower_numbers(&op->args, shape);
+    job->features = lower_features(&op->args, job);
     memset(work->extents, 0, sizeof work->extents);
     if (buffers)
         memset((void *)buffers, 0, JOB_VIEWS * sizeof(attnd_buffer *));

@@ -25,6 +25,10 @@
 #define MAX_TILES 0x1p60
 #define MAX_NS 0x1p60
 
+#define CPU_FEATURES                                                                                    \
+    (FEATURES_PLAIN | FEATURE_SOFTCAP | FEATURE_ALIBI | FEATURE_BIAS | FEATURE_MASK | FEATURE_DROPOUT | \
+     FEATURE_DBIAS)
+
 struct planner {
     struct cpu_plan *plan;
     const struct job *job;
@@ -255,6 +259,9 @@ attnd_status cpu_plan_make(struct cpu_plan *plan, const struct job *job, const s
                               .kv_heads = (double)job->count * job->kv_heads};
     int64_t length = job->kind == JOB_COPY ? job->dim : job->seq_k / CPU_BLOCK_ALIGN;
 
+    if (!job_has_only(job, CPU_FEATURES))
+        return error_set(error, ATTND_UNSUPPORTED, "%s: the CPU's kernels do not implement it",
+                         feature_name(job->features & ~CPU_FEATURES));
     if ((double)job->count * job->heads * ((double)job->seq_q + 1) * ((double)length + 1) > MAX_TILES)
         return error_set(error, ATTND_UNSUPPORTED,
                          "the op is too large for the CPU to finish; send it in parts");

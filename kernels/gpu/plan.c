@@ -18,13 +18,19 @@ static const struct gpu_method *const methods[] = {
 attnd_status gpu_plan_job(const struct gpu_target *target, const struct job *job, struct gpu_plan *plan,
                           attnd_error *error)
 {
+    uint32_t missing = job->features;
+
     for (const struct gpu_method *const *method = methods; *method; method++) {
         *plan = (struct gpu_plan){0};
-        if ((*method)->plan(target, job, plan)) {
+        if (job_has_only(job, (*method)->features) && (*method)->plan(target, job, plan)) {
             plan->method = *method;
             return ATTND_OK;
         }
+        missing &= ~(*method)->features;
     }
+    if (missing)
+        return error_set(error, ATTND_UNSUPPORTED, "%s: the GPU's kernels do not implement it",
+                         feature_name(missing));
     return error_set(error, ATTND_UNSUPPORTED,
                      "the op has more than %d tiles, the limit on a GPU; send it in smaller batches",
                      LIMIT_GPU_TILES);

@@ -84,6 +84,7 @@ struct gpu_method {
     /* Enqueues several runs with one batch_key whole, or about `budget_ns` more of a lone run. */
     void (*enqueue)(const struct gpu_target *target, struct gpu_stream *stream, struct gpu_run *runs,
                     unsigned count, uint64_t budget_ns);
+    uint32_t features; /* enum feature; it is offered no job that has others */
 };
 
 /* Picks the first method that suits the job. */

@@ -62,7 +62,8 @@ static const struct gpu_method *method_of(const struct job *job)
 
 static bool suits(const struct job *job)
 {
-    return method_of(job)->plan(&h100, job, &(struct gpu_plan){0});
+    return job_has_only(job, method_of(job)->features) &&
+           method_of(job)->plan(&h100, job, &(struct gpu_plan){0});
 }
 
 /* The limits are those of cuTensorMapEncodeTiled. */
@@ -245,9 +246,9 @@ START_TEST(jobs_that_the_kernels_cannot_serve_are_declined)
     ASSERT_DECLINED(job.v.column = 2);
     ASSERT_DECLINED(job.k.row = -job.k.row);
     ASSERT_DECLINED(job.k.batch = (int64_t)1 << 39);
-    ASSERT_DECLINED(job.bias.type = TYPE_FP32);
-    ASSERT_DECLINED(job.mask.type = TYPE_BOOL);
-    ASSERT_DECLINED(job.dropout_threshold = 1);
+    ASSERT_DECLINED(job.features = FEATURE_BIAS);
+    ASSERT_DECLINED(job.features = FEATURE_MASK);
+    ASSERT_DECLINED(job.features = FEATURE_DROPOUT);
 }
 END_TEST
 

@@ -22,7 +22,7 @@ struct softmax {
 
 static void softmax_start(struct softmax *softmax, const struct job *job, int rows, float *values)
 {
-    softmax->raw = score_is_plain(job) && job->scale > 0x1p-60f && job->scale < 0x1p60f;
+    softmax->raw = job_has_only(job, FEATURES_PLAIN) && job->scale > 0x1p-60f && job->scale < 0x1p60f;
     softmax->unit = softmax->raw ? job->scale : 1;
     softmax->slack = SOFTMAX_SLACK / softmax->unit;
     softmax->dim = (int)job->dim_v;

@@ -88,4 +88,4 @@ static void backward_enqueue(const struct gpu_target *target, struct gpu_stream 
     } while (!run->done && budget_ns >= run->plan->cost_ns);
 }
 
-const struct gpu_method gpu_backward_method = {backward_plan, backward_enqueue};
+const struct gpu_method gpu_backward_method = {backward_plan, backward_enqueue, ATTENTION_FEATURES};

@@ -167,5 +167,5 @@ static void forward_enqueue(const struct gpu_target *target, struct gpu_stream *
     }
 }
 
-const struct gpu_method gpu_short_forward_method = {short_forward_plan, forward_enqueue};
-const struct gpu_method gpu_forward_method = {forward_plan, forward_enqueue};
+const struct gpu_method gpu_short_forward_method = {short_forward_plan, forward_enqueue, ATTENTION_FEATURES};
+const struct gpu_method gpu_forward_method = {forward_plan, forward_enqueue, ATTENTION_FEATURES};

@@ -30,7 +30,8 @@ static bool views_are_aligned(const struct job *job)
 /* The plain forms take the maximum before they scale, so the scale must be positive, and of ordinary size. */
 static bool job_is_plain(const struct job *job)
 {
-    return score_is_plain(job) && job->q.type == job->k.type && job->scale > 0x1p-60F && job->scale < 0x1p60F;
+    return job_has_only(job, FEATURES_PLAIN) && job->q.type == job->k.type && job->scale > 0x1p-60F &&
+           job->scale < 0x1p60F;
 }
 
 static enum form form_of(const struct job *job, enum pass pass)

@@ -7,6 +7,11 @@
 #include "kernels/gpu/plan.h"
 #include "proto/limit.h"
 
+/* What the general and fallback variants implement. The others implement FEATURES_PLAIN. */
+#define ATTENTION_FEATURES                                                                              \
+    (FEATURES_PLAIN | FEATURE_SOFTCAP | FEATURE_ALIBI | FEATURE_BIAS | FEATURE_MASK | FEATURE_DROPOUT | \
+     FEATURE_DBIAS)
+
 #define LAUNCH_NS 4000
 #define MEMORY_LATENCY_NS 500
 

@@ -3,6 +3,7 @@
 #include "kernels/gpu/hopper/launch.h"
 #include "kernels/gpu/small/small.h"
 
+#define HOPPER_FEATURES (FEATURES_PLAIN | FEATURE_SOFTCAP | FEATURE_ALIBI)
 #define MAX_DIM 256
 /* With fewer queries a tile is mostly padding, and kernels that share one among heads do better. */
 #define LEAST_QUERIES 32
@@ -31,11 +32,6 @@ static bool is_mappable(const struct view *view, int64_t dim)
     return is_in_vectors(view, dim) && strides < PACKED_WRAP / type_size(view->type);
 }
 
-static bool has_known_options(const struct job *job)
-{
-    return !view_is_present(&job->bias) && !view_is_present(&job->mask) && job->dropout_threshold == 0;
-}
-
 static bool has_known_sizes(const struct job *job)
 {
     int64_t rows = MAX(job->seq_q, job->seq_k), lines = (int64_t)job->count * job->heads;
@@ -49,9 +45,8 @@ static bool suits(const struct gpu_target *target, const struct job *job, enum j
 {
     return target->family == GPU_HOPPER && job->kind == kind &&
            (job->k.type == TYPE_FP16 || job->k.type == TYPE_BF16) && job->q.type == job->k.type &&
-           has_known_options(job) && has_known_sizes(job) && is_mappable(&job->q, job->dim) &&
-           is_mappable(&job->k, job->dim) && is_mappable(&job->v, job->dim_v) &&
-           is_in_vectors(&job->out, job->dim_v);
+           has_known_sizes(job) && is_mappable(&job->q, job->dim) && is_mappable(&job->k, job->dim) &&
+           is_mappable(&job->v, job->dim_v) && is_in_vectors(&job->out, job->dim_v);
 }
 
 static void launch_small(struct gpu_stream *stream, const char *module, const char *kernel, uint64_t blocks,
@@ -134,7 +129,7 @@ static void forward_enqueue(const struct gpu_target *target, struct gpu_stream *
     run->done = hopper_pass_enqueue(target, stream, run, &job, PASS_FORWARD, &budget_ns);
 }
 
-const struct gpu_method hopper_forward_method = {forward_plan, forward_enqueue};
+const struct gpu_method hopper_forward_method = {forward_plan, forward_enqueue, HOPPER_FEATURES};
 
 /* The list ends with PASSES. */
 static const enum pass *backward_passes(const struct job *job)
@@ -221,4 +216,4 @@ static void backward_enqueue(const struct gpu_target *target, struct gpu_stream 
     }
 }
 
-const struct gpu_method hopper_backward_method = {backward_plan, backward_enqueue};
+const struct gpu_method hopper_backward_method = {backward_plan, backward_enqueue, HOPPER_FEATURES};

@@ -276,7 +276,7 @@ bool hopper_pass_enqueue(const struct gpu_target *target, struct gpu_stream *str
         .first_item = first,
         .items = end - first,
         .counter = schedule_counts(&schedule) ? counter : 0,
-        .plain = job->softcap == 0 && !view_is_present(&job->alibi) && job->scale >= LEAST_PLAIN_SCALE &&
+        .plain = job_has_only(job, FEATURES_PLAIN) && job->scale >= LEAST_PLAIN_SCALE &&
                  job->scale <= GREATEST_PLAIN_SCALE,
     };
     int dim = hopper_dim(job);

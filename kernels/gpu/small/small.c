@@ -102,7 +102,7 @@ static void copy_enqueue(const struct gpu_target *target, struct gpu_stream *str
     launch_copy(stream, &copy, grid_next(target, run, copy_items(&copy), SMALL_THREADS, budget_ns));
 }
 
-const struct gpu_method gpu_copy_method = {copy_plan, copy_enqueue};
+const struct gpu_method gpu_copy_method = {copy_plan, copy_enqueue, 0};
 
 static uint64_t append_items(const struct job *job)
 {
@@ -159,7 +159,7 @@ static void append_enqueue(const struct gpu_target *target, struct gpu_stream *s
         runs[i].done = true;
 }
 
-const struct gpu_method gpu_append_method = {append_plan, append_enqueue};
+const struct gpu_method gpu_append_method = {append_plan, append_enqueue, FEATURE_PACKED | FEATURE_CACHE};
 
 static bool merge_plan(const struct gpu_target *target, const struct job *job, struct gpu_plan *plan)
 {
@@ -176,7 +176,7 @@ static void merge_enqueue(const struct gpu_target *target, struct gpu_stream *st
                grid_next(target, run, rows_of(run->job), MERGE_BLOCK_ROWS, budget_ns), MERGE_BLOCK_ROWS);
 }
 
-const struct gpu_method gpu_merge_method = {merge_plan, merge_enqueue};
+const struct gpu_method gpu_merge_method = {merge_plan, merge_enqueue, 0};
 
 /* An item's two Philox blocks take about as long as moving this much. */
 #define DROPOUT_ITEM_BYTES 32.0
@@ -198,4 +198,5 @@ static void dropout_mask_enqueue(const struct gpu_target *target, struct gpu_str
                grid_next(target, run, items, SMALL_THREADS, budget_ns), SMALL_THREADS);
 }
 
-const struct gpu_method gpu_dropout_mask_method = {dropout_mask_plan, dropout_mask_enqueue};
+const struct gpu_method gpu_dropout_mask_method = {dropout_mask_plan, dropout_mask_enqueue,
+                                                   FEATURE_PACKED | FEATURE_DROPOUT};
