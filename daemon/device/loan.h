@@ -4,7 +4,8 @@
 #pragma once
 
 #include "base/list.h"
-#include "daemon/device/card.h"
+#include "daemon/device/device.h"
+#include "driver/card.h"
 
 struct loan {
     struct memory memory; /* of pinned pages, `address` is the engine's mapping */

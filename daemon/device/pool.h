@@ -3,7 +3,8 @@
 #pragma once
 
 #include "base/list.h"
-#include "daemon/device/stream.h"
+#include "daemon/device/work.h"
+#include "driver/stream.h"
 
 /* Eight for each power of two. */
 #define POOL_CLASSES (64 * 8)

@@ -70,13 +70,13 @@ static void plan_transfers(struct task *task, const struct work *work, uint64_t 
         const struct extent *extent = &work->extents[number];
         struct view *view = job_view(&task->job, number);
 
-        if (integrated && extent->pinned) {
-            view->address = loan_on_card(loan_of(extent->pinned), view->address);
+        if (integrated && work->pinned[number]) {
+            view->address = loan_on_card(loan_of(work->pinned[number]), view->address);
             continue;
         }
 
         struct transfer *transfer = &task->transfers[task->count++];
-        transfer_plan(transfer, view, number, extent);
+        transfer_plan(transfer, view, number, extent, work->pinned[number]);
         task->access |= extent->access;
         task->stage_bytes += aligned(transfer->stage.bytes);
     }

@@ -13,13 +13,14 @@
 /* Runs shorter than this waste most of the bus and of each cache line. */
 #define SHORT_RUN_BYTES 64
 
-void transfer_plan(struct transfer *transfer, struct view *view, unsigned number, const struct extent *extent)
+void transfer_plan(struct transfer *transfer, struct view *view, unsigned number, const struct extent *extent,
+                   struct memory *pinned)
 {
     *transfer = (struct transfer){.view = number, .access = extent->access};
     stage_plan(&transfer->stage, view, extent);
     view->address = transfer->stage.origin;
-    if (extent->pinned && stage_run_bytes(&transfer->stage) >= SHORT_RUN_BYTES)
-        transfer->pinned = loan_of(extent->pinned);
+    if (pinned && stage_run_bytes(&transfer->stage) >= SHORT_RUN_BYTES)
+        transfer->pinned = loan_of(pinned);
 }
 
 uint64_t transfer_lodge(struct transfer *transfer, struct lane *lane)

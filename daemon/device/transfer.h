@@ -19,8 +19,8 @@ struct transfer {
 };
 
 /* Packs `view`, whose address becomes the stage's origin. */
-void transfer_plan(struct transfer *transfer, struct view *view, unsigned number,
-                   const struct extent *extent);
+void transfer_plan(struct transfer *transfer, struct view *view, unsigned number, const struct extent *extent,
+                   struct memory *pinned);
 
 /* Roughly, by way of device memory. */
 uint64_t transfer_cost_ns(const struct transfer *transfer);

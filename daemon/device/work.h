@@ -2,8 +2,9 @@
  * has got. The engine owns it; only its device's worker thread touches it. */
 #pragma once
 
-#include "kernels/job.h"
-#include "proto/attnd_op.h"
+#include <string.h>
+
+#include "kernels/lower.h"
 
 enum memory_kind {
     MEMORY_HOST,     /* a client's shared memory, as mapped in this process */
@@ -18,22 +19,10 @@ struct memory {
     uint64_t bytes;
 };
 
-enum access {
-    ACCESS_READ = 1 << 0, /* also set for an output that is written only in part */
-    ACCESS_WRITE = 1 << 1,
-};
-
-/* What lies behind one view. */
-struct extent {
-    bool on_host; /* the view's address is in this process, and a card must pin or stage it */
-    uint8_t access;
-    struct memory *pinned; /* the attached host memory that holds it, if any */
-    int64_t shape[4]; /* batch, head, row, column; 1 along an axis whose stride is 0, unless it is empty */
-};
-
 struct work {
     struct job job;
     struct extent extents[JOB_VIEWS]; /* by job_view_number() */
+    struct memory *pinned[JOB_VIEWS]; /* the pinned host memory that holds each view, if any */
     bool profile;                     /* flush the device's cache first, and measure profile_ns */
 
     /* Set by prepare, from the job and the device alone. */
@@ -48,6 +37,19 @@ struct work {
     uint64_t profile_ns;              /* kernels only, without copies to and from the host */
     uint64_t copy_in_ns, copy_out_ns; /* those copies, unless they were small enough to go with the launch */
 };
+
+/* Readies a work whose job and extents are filled for its first run. */
+static inline void work_init(struct work *work, bool profile)
+{
+    memset(work->pinned, 0, sizeof work->pinned);
+    work->profile = profile;
+    work->batch_key = work->cost_ns = work->scratch_bytes = 0;
+    work->profile_ns = work->copy_in_ns = work->copy_out_ns = 0;
+    work->state = NULL;
+    work->done = false;
+    work->error.size = sizeof work->error;
+    work->error.status = ATTND_OK;
+}
 
 #define SLICE_MAX_WORKS 32
 

@@ -40,7 +40,7 @@ static void page_copy_fill(struct page_copy *copy, const struct page *from, uint
     int64_t words = (int64_t)(bytes / sizeof(int64_t));
 
     *work = (struct work){.job = {.kind = JOB_COPY, .count = 1, .heads = 1, .kv_heads = 1, .seq_q = 1}};
-    work_reset(work);
+    work_init(work, false);
     job->dim = job->dim_v = words;
     job->src = (struct view){.address = from->address, .column = 1, .type = TYPE_INT64};
     job->dst = (struct view){.address = copy->page->address, .column = 1, .type = TYPE_INT64};

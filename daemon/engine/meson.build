@@ -7,7 +7,6 @@ engine_library = static_library(
     'claim.c',
     'engine.c',
     'flight.c',
-    'lower.c',
     'mailbox.c',
     'object.c',
     'op_task.c',

@@ -98,7 +98,8 @@ attnd_status op_task_fill(struct op_task *task, const struct op *op, bool needs_
     task->is_empty = shape.is_empty;
     if (shape.is_empty)
         return ATTND_OK;
-    lower_op(op, &shape, &task->work, task->buffers);
+    lower_op(op, &shape, &task->work.job, task->work.extents, task->buffers);
+    work_init(&task->work, op->args.profile);
     for (unsigned i = 0; i < JOB_VIEWS; i++)
         if (task->buffers[i])
             object_ref(&buffer_of(task->buffers[i])->object);
@@ -211,7 +212,7 @@ static attnd_status op_task_pin(struct op_task *task)
         for (size_t axis = 0; axis < ARRAY_SIZE(extent->shape); axis++)
             bytes *= (double)extent->shape[axis];
         TRY(buffer_pin(buffer_of(task->buffers[i]), task->queue->worker,
-                       (uint64_t)MIN(bytes, (double)task->buffers[i]->bytes), &extent->pinned,
+                       (uint64_t)MIN(bytes, (double)task->buffers[i]->bytes), &task->work.pinned[i],
                        &task->task.error));
     }
     return ATTND_OK;

@@ -1,8 +1,8 @@
 /* An op on its way through the engine. The front thread makes and frees it; in between it is a task. */
 #pragma once
 
+#include "daemon/device/work.h"
 #include "daemon/engine/account.h"
-#include "daemon/engine/lower.h"
 #include "daemon/engine/task.h"
 
 #define OP_TASK_TABLES 5 /* q_offsets, k_offsets, k_lengths, k_first, pages */

@@ -5,7 +5,6 @@
 
 #include "base/cleanup.h"
 #include "base/clock.h"
-#include "daemon/engine/lower.h"
 #include "proto/error.h"
 
 /* Causal self-attention in bf16, long enough to cross the edge of a matrix core's tile. */
@@ -60,7 +59,8 @@ static attnd_status self_test_lower(struct self_test *test, attnd_error *error)
     given.out = &tensors[3];
     TRY(op_import(&op, &given, error));
     TRY(op_validate(&op, &shape, error));
-    lower_op(&op, &shape, &test->work, NULL);
+    lower_op(&op, &shape, &test->work.job, test->work.extents, NULL);
+    work_init(&test->work, false);
     return ATTND_OK;
 }
 

@@ -1,4 +1,4 @@
-test_cpu_sources = files('../../daemon/engine/lower.c', 'test_cpu.c', 'trial.c')
+test_cpu_sources = files('test_cpu.c', 'trial.c')
 test_cpu = executable('test_cpu', test_cpu_sources, dependencies: [devices, reference, check])
 foreach isa : ['portable', 'avx2', 'avx512', 'avx512bf16', 'amx']
   test('cpu-' + isa, test_cpu, args: isa, timeout: 300)

@@ -4,7 +4,6 @@
 #include <stdlib.h>
 
 #include "base/macros.h"
-#include "daemon/engine/lower.h"
 #include "reference/element.h"
 #include "reference/noise.h"
 #include "reference/passes.h"
@@ -82,7 +81,8 @@ void trial_prepare(struct trial *trial, struct device *device)
     if (op_import(&op, &trial->op, &error) != ATTND_OK || op_validate(&op, &shape, &error) != ATTND_OK)
         ck_abort_msg("%s", error.message);
     ck_assert(!shape.is_empty);
-    lower_op(&op, &shape, &trial->work, NULL);
+    lower_op(&op, &shape, &trial->work.job, trial->work.extents, NULL);
+    work_init(&trial->work, op.args.profile);
     ck_assert_msg(device->ops->prepare(device, &trial->work, &error) == ATTND_OK, "%s", error.message);
 }
 

@@ -3,7 +3,7 @@
 #include <cstddef>
 #include <type_traits>
 
-#include "daemon/device/driver.h"
+#include "driver/driver.h"
 
 #define SAME(ours, theirs) static_assert((long)(ours) == (long)(theirs), #ours " is not " #theirs)
 
@@ -17,8 +17,9 @@ template <class T> constexpr size_t pointee_bytes()
 
 /* Alike to the calling convention, and in how much is read or written through a pointer to a number. */
 template <class A, class B>
-constexpr bool alike = sizeof(A) == sizeof(B) && std::is_floating_point_v<A> == std::is_floating_point_v<B> &&
-                       (!pointee_bytes<A>() || !pointee_bytes<B>() || pointee_bytes<A>() == pointee_bytes<B>());
+constexpr bool alike =
+    sizeof(A) == sizeof(B) && std::is_floating_point_v<A> == std::is_floating_point_v<B> &&
+    (!pointee_bytes<A>() || !pointee_bytes<B>() || pointee_bytes<A>() == pointee_bytes<B>());
 
 template <class R, class... A, class S, class... B> constexpr bool callable_as(R (*)(A...), S (*)(B...))
 {
@@ -31,7 +32,7 @@ template <class R, class... A, class S, class... B> constexpr bool callable_as(R
 #define __HIP_DISABLE_CPP_FUNCTIONS__
 #include <hip/hip_runtime_api.h>
 
-#include "daemon/device/hip_abi.h"
+#include "driver/hip_abi.h"
 
 #if HIP_VERSION_MAJOR >= 6
 SAME(HIP_ABI_PROPERTIES_BYTES, sizeof(hipDeviceProp_t));
@@ -52,7 +53,7 @@ SAME(HIP_ABI_HOST_COHERENT, hipHostMallocCoherent);
 #else
 #include <cuda.h>
 
-#include "daemon/device/cuda_abi.h"
+#include "driver/cuda_abi.h"
 
 CUDA_ABI_CALLS(CHECK_CALL, CHECK_CALL)
 SAME(DRIVER_IPC_LAZY_PEER_ACCESS, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);

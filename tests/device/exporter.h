@@ -1,7 +1,7 @@
 /* An exporter plays a client with a GPU allocation of its own, on HIP or CUDA. It belongs to one test. */
 #pragma once
 
-#include "daemon/device/card.h"
+#include "driver/card.h"
 
 /* Every runtime's granule divides it. */
 #define EXPORT_BYTES (2 * MIB)

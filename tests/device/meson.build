@@ -2,7 +2,7 @@
 rig = declare_dependency(
   link_with: static_library(
     'rig',
-    files('../../daemon/engine/lower.c', 'exporter.c', 'rig.c'),
+    files('exporter.c', 'rig.c'),
     dependencies: [check, devices, reference],
   ),
   dependencies: [check, devices, reference],

@@ -7,7 +7,6 @@
 #include "base/cleanup.h"
 #include "base/clock.h"
 #include "base/macros.h"
-#include "daemon/engine/lower.h"
 #include "proto/error.h"
 #include "proto/tensor.h"
 #include "reference/element.h"
@@ -171,7 +170,8 @@ static void lower(attnd_op given, struct work *work)
     ASSERT_OK(op_import(&op, &given, &rig.error));
     ASSERT_OK(op_validate(&op, &shape, &rig.error));
     ck_assert(!shape.is_empty);
-    lower_op(&op, &shape, work, NULL);
+    lower_op(&op, &shape, &work->job, work->extents, NULL);
+    work_init(work, op.args.profile);
 }
 
 void rig_lower(attnd_op op, struct work *work)
@@ -185,7 +185,7 @@ void rig_lower(attnd_op op, struct work *work)
             view->address += arena->memory->address - (uintptr_t)arena->data;
         } else if (arena) {
             work->extents[i].on_host = true;
-            work->extents[i].pinned = arena->memory;
+            work->pinned[i] = arena->memory;
         }
     }
 }

@@ -5,7 +5,8 @@
 
 #include <check.h>
 
-#include "daemon/device/driver.h"
+#include "daemon/device/device.h"
+#include "driver/driver.h"
 #include "reference/noise.h"
 
 enum site {

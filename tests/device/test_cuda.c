@@ -1,6 +1,6 @@
 /* What cuda.c decides by itself, against a table of calls that keeps only a thread's context. */
-#include "daemon/device/cuda_abi.h"
-#include "daemon/device/driver.h"
+#include "driver/cuda_abi.h"
+#include "driver/driver.h"
 #include "tests/support/harness.h"
 
 /* A context is the address of its GPU's ordinal. */

@@ -6,8 +6,8 @@
 #include <string.h>
 
 #include "base/macros.h"
-#include "daemon/device/driver.h"
-#include "direct/attnd_direct.h"
+#include "client/direct/attnd_direct.h"
+#include "driver/driver.h"
 #include "proto/op.h"
 #include "reference/element.h"
 #include "reference/passes.h"

@@ -1,7 +1,7 @@
 /* One packet, through everything that the daemon does with it before it touches memory. What is accepted must
  * lie inside its buffers. */
 #include "base/macros.h"
-#include "daemon/engine/lower.h"
+#include "daemon/device/work.h"
 #include "proto/codec.h"
 #include "proto/error.h"
 #include "proto/message.h"
@@ -55,7 +55,7 @@ static attnd_status accept_op(const msgpack_object *map, enum verb verb, attnd_e
     TRY(op_validate_memory(&op, error));
     if (shape.is_empty)
         return ATTND_OK;
-    lower_op(&op, &shape, &work, buffers);
+    lower_op(&op, &shape, &work.job, work.extents, buffers);
     for (unsigned i = 0; i < JOB_VIEWS; i++)
         if (buffers[i])
             require_inside(job_view(&work.job, i), &work.extents[i], buffers[i]);

@@ -42,9 +42,9 @@ test(
   'hopper-kernels',
   executable(
     'test_kernels',
-    files('../../daemon/engine/lower.c', '../standin/fiber.c', 'model/chip.c', 'model/memory.c', 'test_kernels.c'),
+    files('../standin/fiber.c', 'model/chip.c', 'model/memory.c', 'test_kernels.c'),
     c_args: ['-O3', '-fcf-protection=none'],
-    dependencies: [check, gpu_kernels, libm, reference, cc.find_library('dl', required: false)],
+    dependencies: [check, gpu_kernels, libm, lowering, reference, cc.find_library('dl', required: false)],
     export_dynamic: true,
   ),
   args: meson.current_build_dir(),

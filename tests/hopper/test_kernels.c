@@ -7,8 +7,8 @@
 #include <string.h>
 
 #include "base/macros.h"
-#include "daemon/engine/lower.h"
 #include "kernels/gpu/hopper/hopper.h"
+#include "kernels/lower.h"
 #include "reference/element.h"
 #include "reference/noise.h"
 #include "reference/verdict.h"
@@ -131,16 +131,17 @@ static void run(const attnd_op *given, uint64_t budget_ns)
     attnd_error error = ATTND_ERROR_INIT;
     struct op op;
     struct op_shape shape;
-    struct work work;
+    struct job job;
+    struct extent extents[JOB_VIEWS];
     struct gpu_plan plan;
 
     ck_assert_msg(op_import(&op, given, &error) == ATTND_OK && op_validate(&op, &shape, &error) == ATTND_OK,
                   "%s", error.message);
-    lower_op(&op, &shape, &work, NULL);
-    ck_assert_msg(method->plan(&target, &work.job, &plan), "the job is declined");
+    lower_op(&op, &shape, &job, extents, NULL);
+    ck_assert_msg(method->plan(&target, &job, &plan), "the job is declined");
 
     void *workspace = allocate(plan.workspace_bytes);
-    struct gpu_run progress = {.job = &work.job, .plan = &plan, .workspace = (uintptr_t)workspace};
+    struct gpu_run progress = {.job = &job, .plan = &plan, .workspace = (uintptr_t)workspace};
     while (!progress.done)
         method->enqueue(&target, &stream, &progress, 1, budget_ns);
     memset(workspace, POISON, plan.workspace_bytes);

@@ -20,7 +20,7 @@ STRUCTS = {
     "attnd_sequence_shape": _abi.SequenceShape,
     "attnd_direct_options": _abi.DirectOptions,
 }
-HEADERS = [ROOT / "client/attnd.h", ROOT / "direct/attnd_direct.h"]
+HEADERS = [ROOT / "client/attnd.h", ROOT / "client/direct/attnd_direct.h"]
 
 
 def facts():

@@ -8,8 +8,8 @@
 #include <unistd.h>
 
 #include "base/macros.h"
-#include "daemon/device/driver.h"
-#include "daemon/device/hip_abi.h"
+#include "driver/driver.h"
+#include "driver/hip_abi.h"
 #include "proto/error.h"
 
 static const struct driver_symbol symbols[] = {HIP_ABI_CALLS(DRIVER_MUST, DRIVER_MAY){0}};

@@ -1,12 +1,12 @@
-#include "direct/attnd_direct.h"
+#include "client/direct/attnd_direct.h"
 
 #include <inttypes.h>
 #include <limits.h>
 #include <string.h>
 
 #include "base/cleanup.h"
-#include "daemon/device/stream.h"
-#include "daemon/engine/lower.h"
+#include "driver/stream.h"
+#include "kernels/lower.h"
 #include "proto/error.h"
 #include "proto/sized.h"
 
@@ -17,7 +17,8 @@ struct attnd_direct {
 /* An op on its way to the card. */
 struct call {
     struct op op;
-    struct work work;
+    struct job job;
+    struct extent extents[JOB_VIEWS];
     struct gpu_plan plan; /* with no method if there is nothing to compute */
 };
 
@@ -122,8 +123,8 @@ static attnd_status plan_call(const attnd_direct *direct, const attnd_op *op, st
     TRY(op_validate(&call->op, &shape, error));
     if (shape.is_empty)
         return ATTND_OK;
-    lower_op(&call->op, &shape, &call->work, NULL);
-    return gpu_plan_job(&direct->card.chip.target, &call->work.job, &call->plan, error);
+    lower_op(&call->op, &shape, &call->job, call->extents, NULL);
+    return gpu_plan_job(&direct->card.chip.target, &call->job, &call->plan, error);
 }
 
 attnd_status attnd_direct_plan(attnd_direct *direct, const attnd_op *op, uint64_t *workspace_bytes,
@@ -165,7 +166,7 @@ attnd_status attnd_direct_launch(attnd_direct *direct, const attnd_op *op, void 
     if (!call.plan.method)
         return ATTND_OK;
 
-    struct gpu_run run = {.job = &call.work.job, .plan = &call.plan, .workspace = (uintptr_t)workspace};
+    struct gpu_run run = {.job = &call.job, .plan = &call.plan, .workspace = (uintptr_t)workspace};
     TRY(card_enter(&direct->card, &previous, error));
     stream_init(&lent, &direct->card, stream, error);
     while (!run.done && lent.status == ATTND_OK)

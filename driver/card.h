@@ -4,7 +4,7 @@
 
 #include <pthread.h>
 
-#include "daemon/device/driver.h"
+#include "driver/driver.h"
 
 #define CARD_KERNEL_BUCKETS 128
 

@@ -4,8 +4,8 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "daemon/device/cuda_abi.h"
-#include "daemon/device/driver.h"
+#include "driver/cuda_abi.h"
+#include "driver/driver.h"
 #include "kernels/gpu/modules.h"
 #include "proto/error.h"
 

@@ -1,4 +1,4 @@
-#include "daemon/engine/lower.h"
+#include "kernels/lower.h"
 
 #include <math.h>
 #include <string.h>
@@ -25,7 +25,8 @@ SAME(LIMIT_POSITION, JOB_UNLIMITED / 4);
 
 struct lowering {
     const attnd_op *op;
-    struct work *work;
+    struct job *job;
+    struct extent *extents;
     attnd_buffer **buffers;
     bool packed;
     uint8_t output; /* the access to an output: packed sequences may leave some of it alone */
@@ -34,8 +35,8 @@ struct lowering {
 static void lower_view(struct lowering *l, struct view *view, const attnd_tensor *tensor, struct axes axes,
                        uint8_t access)
 {
-    unsigned number = job_view_number(&l->work->job, view);
-    struct extent *extent = &l->work->extents[number];
+    unsigned number = job_view_number(l->job, view);
+    struct extent *extent = &l->extents[number];
     attnd_buffer *buffer = tensor->buffer;
 
     *view = (struct view){
@@ -224,23 +225,13 @@ static struct job lower_numbers(const attnd_op *op, const struct op_shape *shape
     };
 }
 
-void work_reset(struct work *work)
+void lower_op(const struct op *op, const struct op_shape *shape, struct job *job,
+              struct extent extents[JOB_VIEWS], attnd_buffer *buffers[JOB_VIEWS])
 {
-    work->batch_key = work->cost_ns = work->scratch_bytes = 0;
-    work->profile_ns = work->copy_in_ns = work->copy_out_ns = 0;
-    work->state = NULL;
-    work->done = false;
-    work->error.size = sizeof work->error;
-    work->error.status = ATTND_OK;
-}
-
-void lower_op(const struct op *op, const struct op_shape *shape, struct work *work,
-              attnd_buffer *buffers[JOB_VIEWS])
-{
-    struct job *job = &work->job;
     struct lowering lowering = {
         .op = &op->args,
-        .work = work,
+        .job = job,
+        .extents = extents,
         .buffers = buffers,
         .packed = op->args.cu_seqlens_q,
         .output = op->args.cu_seqlens_q ? ACCESS_READ | ACCESS_WRITE : ACCESS_WRITE,
@@ -248,11 +239,9 @@ void lower_op(const struct op *op, const struct op_shape *shape, struct work *wo
 
     *job = lower_numbers(&op->args, shape);
     job->features = lower_features(&op->args, job);
-    memset(work->extents, 0, sizeof work->extents);
+    memset(extents, 0, JOB_VIEWS * sizeof *extents);
     if (buffers)
         memset((void *)buffers, 0, JOB_VIEWS * sizeof(attnd_buffer *));
-    work->profile = op->args.profile;
-    work_reset(work);
 
     lower_inputs(&lowering, job);
     switch (op->args.kind) {

@@ -1,4 +1,4 @@
-#include "daemon/device/stream.h"
+#include "driver/stream.h"
 
 #include "base/macros.h"
 #include "proto/error.h"

@@ -1,4 +1,4 @@
-#include "daemon/device/card.h"
+#include "driver/card.h"
 
 #include <string.h>
 

@@ -1,4 +1,4 @@
-#include "daemon/device/driver.h"
+#include "driver/driver.h"
 
 #include <dlfcn.h>
 #include <limits.h>

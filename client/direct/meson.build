@@ -1,11 +1,11 @@
-direct_includes = include_directories('.', '../proto')
+direct_includes = include_directories('.', '../../proto')
 direct_map = files('libattnd-direct.map')
 
 direct_library = shared_library(
   'attnd-direct',
-  files('../daemon/engine/lower.c', 'direct.c'),
+  'direct.c',
   include_directories: direct_includes,
-  dependencies: card,
+  dependencies: [card, lowering],
   link_args: '-Wl,--version-script=' + meson.current_source_dir() / 'libattnd-direct.map',
   link_depends: direct_map,
   version: meson.project_version(),

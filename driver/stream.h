@@ -2,7 +2,7 @@
  * The first failure sticks. It belongs to one thread, which must have entered the card. */
 #pragma once
 
-#include "daemon/device/card.h"
+#include "driver/card.h"
 
 struct stream {
     struct gpu_stream base; /* `upload` fails, unless the owner supplies its own */

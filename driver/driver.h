@@ -4,7 +4,6 @@
  * use it. It is never unloaded, because neither runtime survives that. */
 #pragma once
 
-#include "daemon/device/device.h"
 #include "kernels/gpu/plan.h"
 
 enum driver_code {

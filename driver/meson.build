@@ -1,0 +1,10 @@
+# One GPU and a stream on it: what the daemon's GPU device and direct mode share.
+card = declare_dependency(
+  link_with: static_library(
+    'card',
+    files('card.c', 'cuda.c', 'driver.c', 'hip.c', 'stream.c'),
+    dependencies: gpu_kernels,
+    pic: true,
+  ),
+  dependencies: [gpu_kernels, threads, dependency('dl')],
+)
