@@ -1,5 +1,6 @@
 #include "daemon/config.h"
 
+#include <ctype.h>
 #include <errno.h>
 #include <ini.h>
 #include <stdio.h>
@@ -14,31 +15,45 @@ struct reading {
     attnd_error error; /* of that line, after which nothing more is read */
 };
 
-/* inih would take the rest of a long line for a new one, and an indented line for more of the last value. It
- * would drop what follows a section's name. */
+/* Reads up to LF, CR LF or CR. It leaves out the indentation, which inih would take for a continued value. */
+static attnd_status read_text(FILE *file, char *line, int capacity, attnd_error *error)
+{
+    int length = 0, byte;
+
+    while ((byte = getc(file)) != EOF && byte != '\n' && byte != '\r') {
+        if (byte == '\0')
+            return error_set(error, ATTND_INVALID, "has a NUL byte, as UTF-16 does; save the file as UTF-8");
+        if (length == capacity - 2)
+            return error_set(error, ATTND_INVALID, "a line must be text of at most %d bytes", capacity - 2);
+        if (length > 0 || !isspace(byte))
+            line[length++] = (char)byte;
+    }
+    line[length] = '\0';
+    if (byte == '\r' && (byte = getc(file)) != '\n')
+        ungetc(byte, file);
+    return ferror(file) ? error_from_errno(error, "cannot read it") : ATTND_OK;
+}
+
+/* inih drops whatever follows a section's name. */
+static attnd_status check_section(const char *line, attnd_error *error)
+{
+    const char *start = line + strcspn(line, "[;#"), *end = *start == '[' ? strchr(start, ']') : NULL;
+
+    if (end && !strchr(";#", end[1 + strspn(end + 1, " \t")]))
+        return error_set(error, ATTND_INVALID, "a [SECTION] must have its line to itself");
+    return ATTND_OK;
+}
+
 static char *read_line(char *line, int capacity, void *context)
 {
     struct reading *reading = context;
 
-    if (reading->error.status != ATTND_OK)
+    if (reading->error.status != ATTND_OK || feof(reading->file))
         return NULL;
     reading->line++;
-    if (!fgets(line, capacity, reading->file)) {
-        if (ferror(reading->file))
-            error_from_errno(&reading->error, "cannot read it");
+    if (read_text(reading->file, line, capacity, &reading->error) != ATTND_OK)
         return NULL;
-    }
-    if (!strchr(line, '\n') && !feof(reading->file)) {
-        error_set(&reading->error, ATTND_INVALID, "a line must be text of at most %d bytes", capacity - 2);
-        return NULL;
-    }
-
-    const char *text = line + strspn(line, " \t"), *header_end = *text == '[' ? strchr(text, ']') : NULL;
-    if (header_end && !strchr(";#", header_end[1 + strspn(header_end + 1, " \t\r\n")])) {
-        error_set(&reading->error, ATTND_INVALID, "a [SECTION] must have its line to itself");
-        return NULL;
-    }
-    return memmove(line, text, strlen(text) + 1);
+    return check_section(line, &reading->error) == ATTND_OK ? line : NULL;
 }
 
 static int take_setting(void *context, const char *section, const char *key, const char *value)

@@ -260,7 +260,7 @@ START_TEST(sighup_changes_the_settings_and_keeps_the_caches)
     ck_assert(daemon_has_logged(server, "attnd.conf:3: handles: is \"many\""));
     ck_assert_uint_eq(status_number(client, "users.0.weight"), 7);
 
-    reload("# Below what is held.\n[total]\ndevice_bytes = 1K ; for all\n", "STATUS=Serving");
+    reload("\xef\xbb\xbf# Below what is held.\r[total]\rdevice_bytes = 1K ; for all\r", "STATUS=Serving");
     ck_assert_uint_eq(status_number(client, "users.0.weight"), 100);
     ck_assert_uint_eq(limit_now("device_bytes"), 1024);
 
@@ -287,6 +287,9 @@ START_TEST(a_bad_file_names_its_line)
         {"weight = 5\n", ":1: weight: must follow [total]"},
         {"[user]\n\nweight 5\nweight = 0\n", ":3: is neither"},
         {"[total] ; all\r\n[user] weight = 4\n", ":2: a [SECTION] must have its line to itself"},
+        {"\xef\xbb\xbf[user] weight = 4\n", ":1: a [SECTION] must have its line to itself"},
+        {"# [all] users\r[user]\r\n\rweight = 0\r", ":4: weight: is \"0\""},
+        {"\xef\xbb\xbf [user]\n\f\tweight = 0", ":2: weight: is \"0\""},
         {"[user\n", ":1: is neither"},
         {"[users]\nweight = 5\n", ":2: \"users\" is none of"},
         {"[user no such person]\nweight = 5\n", ":2: there is no user"},
@@ -304,6 +307,10 @@ START_TEST(a_bad_file_names_its_line)
         expect_bad_config(write_config(cases[i][0]), cases[i][1]);
     snprintf(long_line, sizeof long_line, "[user]\n#%8000s\n", "trusted = yes");
     expect_bad_config(write_config(long_line), ":2: a line must be text of at most");
+
+    const char *utf16 = write_config("#");
+    ck_assert_int_eq(truncate(utf16, 2), 0);
+    expect_bad_config(utf16, ":1: has a NUL byte");
     expect_bad_config(server->socket, "No such file");
     expect_bad_config(server->folder, "Is a directory");
     daemon_remove_folder(server);
