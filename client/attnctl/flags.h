@@ -16,6 +16,7 @@ extern const struct argp queue_flags;
 struct op_flags {
     attnd_op op; /* the options, and no tensors */
     bool has_layout;
+    const char *layout_file; /* whose metadata gave the layout; NULL if --layout did */
 };
 
 /* --causal, --window and the op's other options; its input is a struct op_flags. */

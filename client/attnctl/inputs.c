@@ -7,6 +7,7 @@
 
 #include "base/cleanup.h"
 #include "base/macros.h"
+#include "client/attnctl/metadata.h"
 #include "proto/error.h"
 #include "reference/element.h"
 
@@ -51,6 +52,12 @@ const char *role_name(enum role role)
 static bool is_float(attnd_dtype dtype)
 {
     return dtype == ATTND_FP16 || dtype == ATTND_BF16 || dtype == ATTND_FP32;
+}
+
+/* Its dtype is bool, as is that of uint8. */
+static bool is_int8(const struct stored_tensor *tensor)
+{
+    return strcmp(tensor->type, "int8") == 0;
 }
 
 /* As a bit for each role. */
@@ -110,14 +117,18 @@ static attnd_status find_outlier(const struct stored_tensor *tensor, int64_t mos
     stored_tensor_bytes(tensor, &bytes);
 
     size_t count = bytes / element_size(tensor->dtype);
-    AUTO_FREE int64_t *entries = calloc(count + 1, sizeof *entries);
+    AUTO_FREE char *entries = malloc(bytes + 1);
     if (!entries)
         return error_no_memory(error);
-    stored_tensor_read(tensor, ATTND_INT64, entries);
+    stored_tensor_read(tensor, tensor->dtype, entries);
     *index = -1;
-    for (size_t i = count; i-- > 0;)
-        if (entries[i] < 0 || entries[i] > most)
+    for (size_t i = count; i-- > 0;) {
+        const char *entry = entries + i * element_size(tensor->dtype);
+        double value = is_int8(tensor) ? *(const int8_t *)entry : element_load(tensor->dtype, entry);
+
+        if (value < 0 || value > (double)most)
             *index = (int64_t)i;
+    }
     return ATTND_OK;
 }
 
@@ -127,7 +138,7 @@ static attnd_status check_conversion(const struct stored_tensor *tensor, attnd_d
 {
     int64_t index = -1;
 
-    if (tensor->dtype == ATTND_INT32 || tensor->dtype == ATTND_INT64)
+    if (is_int8(tensor) || tensor->dtype == ATTND_INT32 || tensor->dtype == ATTND_INT64)
         TRY(find_outlier(tensor, dtype == ATTND_BOOL ? INT64_MAX : INT32_MAX, &index, error));
     if (index < 0)
         return ATTND_OK;
@@ -174,6 +185,18 @@ static void note_unused(const struct inputs *inputs, const struct stored_list *l
         fputc('\n', stderr);
 }
 
+/* A layout counts only in a file with a tensor whose axes it orders. */
+static attnd_status read_metadata(const struct inputs *inputs, const struct stored_list *list,
+                                  const char *path, struct op_flags *flags, attnd_error *error)
+{
+    const unsigned ordered = 1U << ROLE_Q | 1U << ROLE_K | 1U << ROLE_V | 1U << ROLE_DOUT | 1U << ROLE_OUT;
+
+    for (size_t i = 0; i < list->count; i++)
+        if (roles_of(inputs, &list->tensors[i]) & ordered && list->tensors[i].rank > 2)
+            TRY(metadata_apply_layout(list->metadata, path, flags, error));
+    return inputs->results ? ATTND_OK : metadata_check_options(list->metadata, path, &flags->op, error);
+}
+
 /* Returns the path. A .npy file that is given without a name is named by its stem. */
 static const char *split_argument(const char *argument, char *name, size_t capacity)
 {
@@ -185,7 +208,8 @@ static const char *split_argument(const char *argument, char *name, size_t capac
     return named ? argument + length + 1 : argument;
 }
 
-attnd_status inputs_add(struct inputs *inputs, const char *argument, attnd_error *error)
+attnd_status inputs_add(struct inputs *inputs, const char *argument, struct op_flags *flags,
+                        attnd_error *error)
 {
     CLEANUP(stored_list_clear) struct stored_list list = {0};
     char name[sizeof list.tensors->name];
@@ -213,7 +237,8 @@ attnd_status inputs_add(struct inputs *inputs, const char *argument, attnd_error
             if (roles >> role & 1 && assign(inputs, role, &list.tensors[i], error) != ATTND_OK)
                 return error_set(error, error->status, "%s: %s", path, error->message);
     }
-    inputs->layout = list.layout;
+    if (!inputs->ignore_metadata)
+        TRY(read_metadata(inputs, &list, path, flags, error));
     note_unused(inputs, &list, path);
     return ATTND_OK;
 }

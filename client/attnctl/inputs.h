@@ -3,6 +3,7 @@
 
 #include "client/attnctl/files/file.h"
 #include "client/attnctl/files/stored.h"
+#include "client/attnctl/flags.h"
 
 enum role {
     ROLE_Q,
@@ -31,14 +32,16 @@ struct input {
 
 struct inputs {
     bool results; /* take the roles from ROLE_OUT on, and not those before it */
+    bool ignore_metadata;
     struct input by_role[ROLE_COUNT];
-    struct stored_layout layout; /* of the last file */
     struct file files[INPUTS_MAX_FILES];
     unsigned file_count;
 };
 
 const char *role_name(enum role role);
 
-/* Reads FILE or NAME=FILE. Tensors with no role are left out, with a note on standard error. */
-attnd_status inputs_add(struct inputs *inputs, const char *argument, attnd_error *error);
+/* Reads FILE or NAME=FILE. Tensors with no role are left out, with a note on standard error. A layout in the
+ * metadata goes into `flags`. */
+attnd_status inputs_add(struct inputs *inputs, const char *argument, struct op_flags *flags,
+                        attnd_error *error);
 void inputs_clear(struct inputs *inputs);

@@ -1,7 +1,6 @@
 #include <fnmatch.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/stat.h>
 
 #include "base/cleanup.h"
 #include "base/clock.h"
@@ -19,8 +18,9 @@ struct submit {
     struct task_options task;
     char **paths;
     int path_count;
-    const char *output;
-    bool check, merge, dry_run;
+    const char *output_path;
+    struct output output;
+    bool check, merge, dry_run, ignore_metadata;
     struct inputs inputs[2];
 };
 
@@ -32,6 +32,7 @@ enum {
     FLAG_SAVE_STATS,
     FLAG_SAVE_DROPOUT_MASK,
     FLAG_FP32_OUT,
+    FLAG_IGNORE_METADATA,
 };
 
 static error_t parse_flag(int key, char *text, struct argp_state *state)
@@ -46,7 +47,7 @@ static error_t parse_flag(int key, char *text, struct argp_state *state)
     case FLAG_OUTPUT:
         if (fnmatch("*.np[yz]", text, 0) == 0)
             argp_error(state, "the results are saved as safetensors; name the file so");
-        submit->output = strcmp(text, "-") == 0 ? "/dev/stdout" : text;
+        submit->output_path = text;
         return 0;
     case FLAG_CHECK:
         submit->check = true;
@@ -66,6 +67,9 @@ static error_t parse_flag(int key, char *text, struct argp_state *state)
     case FLAG_FP32_OUT:
         submit->task.fp32_out = true;
         return 0;
+    case FLAG_IGNORE_METADATA:
+        submit->ignore_metadata = true;
+        return 0;
     case ARGP_KEY_ARGS:
         submit->paths = state->argv + state->next;
         submit->path_count = state->argc - state->next;
@@ -75,7 +79,7 @@ static error_t parse_flag(int key, char *text, struct argp_state *state)
             argp_error(state, "--merge takes two files");
         if (submit->merge && submit->task.save_dropout_mask)
             argp_error(state, "a merge has no dropout mask to save");
-        if (submit->dry_run && (submit->check || submit->output))
+        if (submit->dry_run && (submit->check || submit->output_path))
             argp_error(state, "--dry-run computes nothing to check or to save");
         return 0;
     default:
@@ -86,7 +90,7 @@ static error_t parse_flag(int key, char *text, struct argp_state *state)
 static const struct argp flags = {
     .options =
         (const struct argp_option[]){
-            {"output", FLAG_OUTPUT, "OUT.safetensors", 0, "Save the results", 0},
+            {"output", FLAG_OUTPUT, "OUT.safetensors", 0, "Save the results; - is standard output", 0},
             {"check", FLAG_CHECK, NULL, 0, "Compare the results with float64, and fail if they are wrong", 0},
             {"dry-run", FLAG_DRY_RUN, NULL, 0, "Only say whether the op would run on the device, or why not",
              0},
@@ -95,6 +99,8 @@ static const struct argp flags = {
             {"save-dropout-mask", FLAG_SAVE_DROPOUT_MASK, NULL, 0,
              "Also save which scores were kept, as keep", 0},
             {"fp32-out", FLAG_FP32_OUT, NULL, 0, "Make out fp32 whatever q is", 0},
+            {"ignore-metadata", FLAG_IGNORE_METADATA, NULL, 0,
+             "Disregard the layout and options in the files' metadata", 0},
             {0},
         },
     .parser = parse_flag,
@@ -150,7 +156,8 @@ static attnd_status plan(struct submit *submit, struct task *task, attnd_error *
         struct inputs *inputs = &submit->inputs[submit->merge ? i : 0];
 
         inputs->results = submit->merge;
-        TRY(inputs_add(inputs, submit->paths[i], error));
+        inputs->ignore_metadata = submit->ignore_metadata;
+        TRY(inputs_add(inputs, submit->paths[i], &submit->task.flags, error));
     }
     if (submit->merge)
         return task_plan_merge(task, &submit->task, submit->inputs, error);
@@ -176,12 +183,7 @@ static const char *kind_name(attnd_kind kind)
 /* Where to say how it went: not among the results. */
 static FILE *report_stream(const struct submit *submit)
 {
-    struct stat results, out;
-    bool is_taken = submit->output && stat(submit->output, &results) == 0 &&
-                    fstat(STDOUT_FILENO, &out) == 0 && results.st_dev == out.st_dev &&
-                    results.st_ino == out.st_ino;
-
-    return is_taken ? stderr : stdout;
+    return submit->output_path && output_is_stdout(&submit->output) ? stderr : stdout;
 }
 
 static attnd_status run_op(attnd_client *client, const attnd_op *op, const attnd_device *device, FILE *report,
@@ -246,13 +248,14 @@ static attnd_status execute(const struct submit *submit, struct task *task, attn
         if (submit->check)
             TRY(check_op(&task->ops[i], report_stream(submit), error));
     }
-    return submit->output ? task_save(task, submit->output, error) : ATTND_OK;
+    return submit->output_path ? task_save(task, &submit->output, error) : ATTND_OK;
 }
 
 static void submit_clear(struct submit *submit)
 {
     inputs_clear(&submit->inputs[0]);
     inputs_clear(&submit->inputs[1]);
+    output_close(&submit->output);
 }
 
 static attnd_status submit_run(int argc, char **argv, attnd_error *error)
@@ -262,6 +265,8 @@ static attnd_status submit_run(int argc, char **argv, attnd_error *error)
 
     argp_parse(&flags, argc, argv, 0, NULL, &submit);
     TRY(plan(&submit, &task, error));
+    if (submit.output_path)
+        TRY(output_open(&submit.output, submit.output_path, OUTPUT_BINARY, error));
     return execute(&submit, &task, error);
 }
 

@@ -198,6 +198,10 @@ attnd_status task_plan(struct task *task, const struct task_options *options, co
     *op = options->flags.op;
     TRY(check_presence(in, error));
     if (in[ROLE_CU_SEQLENS_Q].dtype) {
+        if (options->flags.layout_file && op->layout == ATTND_BHSD)
+            return error_set(error, ATTND_INVALID,
+                             "%s was saved with heads first, but packed sequences are [total, H, D]",
+                             options->flags.layout_file);
         TRY(find_longest(&in[ROLE_CU_SEQLENS_Q], &op->max_seqlen_q, error));
         TRY(find_longest(&in[ROLE_CU_SEQLENS_K], &op->max_seqlen_k, error));
     } else {
@@ -227,24 +231,6 @@ attnd_status task_plan(struct task *task, const struct task_options *options, co
     return ATTND_OK;
 }
 
-static attnd_status choose_merged_layout(const struct op_flags *flags, const struct inputs parts[2],
-                                         attnd_layout *layout, attnd_error *error)
-{
-    bool is_chosen = flags->has_layout;
-
-    for (const struct inputs *part = parts; part < parts + 2; part++) {
-        if (!part->layout.is_known || part->by_role[ROLE_OUT].stored.rank == 2)
-            continue;
-        if (is_chosen && part->layout.value != *layout)
-            return error_set(error, ATTND_INVALID, "the %s file to merge was saved in another layout than %s",
-                             part == parts ? "first" : "second",
-                             flags->has_layout ? "--layout" : "the first");
-        *layout = part->layout.value;
-        is_chosen = true;
-    }
-    return ATTND_OK;
-}
-
 attnd_status task_plan_merge(struct task *task, const struct task_options *options,
                              const struct inputs parts[2], attnd_error *error)
 {
@@ -261,7 +247,6 @@ attnd_status task_plan_merge(struct task *task, const struct task_options *optio
                              "the %s file to merge lacks out, or both lse and stats; pass what "
                              "attnctl submit -o wrote",
                              i ? "second" : "first");
-    TRY(choose_merged_layout(&options->flags, parts, &op->layout, error));
     TRY(lift_rank(&a[ROLE_OUT], op, &added_axes, error));
     op->a_out = add_input(task, &a[ROLE_OUT], added_axes);
     op->a_stats = add_input(task, &a[ROLE_STATS], added_axes);
@@ -309,7 +294,7 @@ static attnd_status write_outputs(FILE *stream, const void *context, attnd_error
                              error);
 }
 
-attnd_status task_save(const struct task *task, const char *path, attnd_error *error)
+attnd_status task_save(const struct task *task, const struct output *output, attnd_error *error)
 {
-    return file_replace(path, write_outputs, task, error);
+    return output_write(output, write_outputs, task, error);
 }

@@ -2,6 +2,7 @@
  * the inputs' shapes alone, and borrows the inputs until it has been loaded. */
 #pragma once
 
+#include "client/attnctl/files/output.h"
 #include "client/attnctl/flags.h"
 #include "client/attnctl/inputs.h"
 
@@ -36,4 +37,4 @@ attnd_status task_plan_merge(struct task *task, const struct task_options *optio
 /* Gives every tensor shared memory, which lasts as long as the client, and copies the inputs in. */
 attnd_status task_load(struct task *task, attnd_client *client, attnd_error *error);
 
-attnd_status task_save(const struct task *task, const char *path, attnd_error *error);
+attnd_status task_save(const struct task *task, const struct output *output, attnd_error *error);

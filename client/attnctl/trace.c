@@ -10,7 +10,7 @@
 #include "base/cleanup.h"
 #include "base/clock.h"
 #include "base/macros.h"
-#include "client/attnctl/files/file.h"
+#include "client/attnctl/files/output.h"
 #include "client/attnctl/flags.h"
 #include "client/attnctl/report.h"
 #include "client/attnctl/text.h"
@@ -210,13 +210,14 @@ static attnd_status write_timeline(FILE *stream, const void *report, attnd_error
 
 static attnd_status trace_run(int argc, char **argv, attnd_error *error)
 {
-    struct trace trace = {0};
+    struct trace trace = {.output = "-"};
+    CLEANUP(output_close) struct output output = {0};
     json_auto_t *report = NULL;
 
     argp_parse(&flags, argc, argv, 0, NULL, &trace);
+    TRY(output_open(&output, trace.output, OUTPUT_TEXT, error));
     TRY(report_fetch_once(&trace.connection, "trace", &report, error));
-    return trace.output ? file_replace(trace.output, write_timeline, report, error)
-                        : write_timeline(stdout, report, error);
+    return output_write(&output, write_timeline, report, error);
 }
 
 const struct command trace_command = {"trace", "Write a timeline of the last ops for Perfetto", trace_run};

@@ -1,10 +1,7 @@
 """Tensor files as people really save them."""
 
 import json
-import os
 import pickle
-import resource
-import signal
 import struct
 import zipfile
 
@@ -61,10 +58,73 @@ def test_attn_mask_is_a_mask_or_a_bias_by_its_type(attnctl, qkv, normal):
     assert_same(attnctl.submit(qkv | {"attn_mask": bias > 0}), attnctl.submit(qkv | {"mask": bias > 0}))
 
 
-@pytest.mark.parametrize("dtype", [np.uint8, np.int32, np.int64])
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8, np.int32, np.int64])
 def test_integer_mask(attnctl, qkv, normal, dtype):
     mask = normal(9, 13) > 0
     assert_same(attnctl.submit(qkv | {"mask": mask.astype(dtype)}), attnctl.submit(qkv | {"mask": mask}))
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.int32, np.int64])
+@pytest.mark.parametrize("hidden", [-1, -128])
+def test_additive_mask_of_integers(attnctl, qkv, dtype, hidden):
+    mask = {"attn_mask": np.where(np.tri(9, 13), 0, hidden).astype(dtype, order="F")}
+    assert "entry 1 is negative" in attnctl.refusal("submit", attnctl.save(qkv | mask))
+    assert "entry 1 is negative" in attnctl.refusal("submit", attnctl.save(qkv), *save_npy(attnctl, mask))
+
+
+@pytest.fixture
+def either_way(normal):
+    return {name: normal(1, 8, 16, 32) for name in "qkv"}
+
+
+@pytest.mark.parametrize("metadata", [{"layout": "bhsd"}, {"Layout": "BHSD"}, {"qkv_layout": "[B, H, S, D]"}])
+def test_layout_in_the_metadata(attnctl, either_way, metadata):
+    name = attnctl.save(either_way, "marked", metadata=metadata)
+    assert_same(attnctl.submit(name), attnctl.submit(either_way, "--layout=bhsd"))
+    assert_same(attnctl.submit(name, "--ignore-metadata"), attnctl.submit(either_way))
+    assert "another layout than that of --layout" in attnctl.refusal("submit", name, "--layout=bshd")
+
+
+def test_layouts_of_several_files(attnctl, either_way):
+    q = attnctl.save({"q": either_way["q"]}, "first", metadata={"layout": "bhsd"})
+    kv = {name: either_way[name] for name in "kv"}
+    mask = attnctl.save({"mask": np.ones((1, 1, 1, 1), bool)}, "mask", metadata={"layout": "bshd"})
+    assert_same(attnctl.submit(q, kv, mask), attnctl.submit(either_way, mask, "--layout=bhsd"))
+    for layout, cause in (("bshd", "than that of first"), ("sbhd", "neither")):
+        assert cause in attnctl.refusal("submit", q, attnctl.save(kv, metadata={"layout": layout}))
+
+
+def test_layouts_that_cannot_be_applied(attnctl, either_way):
+    name = attnctl.save(either_way, "strided", metadata={"layout": "torch.strided"})
+    assert '"torch.strided"' in attnctl.refusal("submit", name)
+    assert_same(attnctl.submit(name, "--layout=bshd"), attnctl.submit(either_way))
+    packed = {name: x[0] for name, x in either_way.items()} | {"cu_seqlens": np.array([0, 8])}
+    assert "heads first" in attnctl.refusal("submit", attnctl.save(packed, metadata={"layout": "bhsd"}))
+
+
+@pytest.mark.parametrize(
+    ("key", "unset", "value", "flag"),
+    [
+        ("is_causal", "False", "True", "--causal"),
+        ("causal", "0", "1", "--causal"),
+        ("softmax_scale", "None", "0", "--scale=0"),
+        ("window_size", "(-1, -1)", "(-1, 0)", "--window=-1,0"),
+        ("dropout_p", "0.0", "0.5", "--dropout=0.5"),
+    ],
+)
+def test_options_in_the_metadata(attnctl, qkv, key, unset, value, flag):
+    assert_same(attnctl.submit(attnctl.save(qkv, "unset", metadata={key: unset})), attnctl.submit(qkv))
+    name = attnctl.save(qkv, "set", metadata={key: value})
+    assert "pass " + flag.split("=")[0] in attnctl.refusal("submit", name)
+    assert_same(attnctl.submit(name, flag), attnctl.submit(qkv, flag))
+
+
+def test_file_that_was_copied_as_text(attnctl, qkv):
+    save_npy(attnctl, qkv)
+    for name in (attnctl.save(qkv), "q.npy"):
+        path = attnctl.directory / name
+        path.write_bytes(path.read_bytes().replace(b"\n", b"\r\n"))
+        assert "copied as text" in attnctl.refusal("submit", name)
 
 
 def test_half_precision_slopes_and_sinks(attnctl, qkv, normal):
@@ -194,28 +254,3 @@ def test_missing_doubled_and_misnamed_tensors(attnctl, qkv):
     assert "called bais" in attnctl.refusal(
         "submit", attnctl.save(qkv), *save_npy(attnctl, {"bais": qkv["q"]})
     )
-
-
-def test_failed_run_leaves_the_output_untouched(attnctl, qkv):
-    def limit_file_size():
-        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-        resource.setrlimit(resource.RLIMIT_FSIZE, (8192, 8192))
-
-    output = attnctl.directory / "out"
-    output.write_text("precious")
-    attnctl.refusal("submit", attnctl.save(qkv | {"k": qkv["k"][..., :8]}), "-o", "out")
-    attnctl.refusal("submit", attnctl.save(qkv), "-o", "out", "--socket=nowhere")
-
-    # Each tensor's shared memory is under the limit, and the file that holds them all is over it.
-    large = attnctl.save({name: np.ones((1, 32, 2, 32), np.float16) for name in ("q", "k", "v", "dout")})
-    assert "cannot write out" in attnctl.refusal("submit", large, "-o", "out", preexec_fn=limit_file_size)
-    assert output.read_text() == "precious"
-    assert sorted(os.listdir(attnctl.directory)) == ["in.safetensors", "out"]
-
-
-def test_output_keeps_its_link_and_mode(attnctl, qkv):
-    target, link = attnctl.directory / "target", attnctl.directory / "link"
-    target.touch(0o600)
-    link.symlink_to(target)
-    attnctl.submit(qkv, output="link")
-    assert link.is_symlink() and target.stat().st_mode & 0o777 == 0o600

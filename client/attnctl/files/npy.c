@@ -171,5 +171,5 @@ attnd_status npy_parse(const void *bytes, size_t size, struct stored_tensor *ten
         return error_set(error, ATTND_INVALID,
                          "is cut off: it lacks %" PRIu64 " bytes; copy or save it again", needed - present);
     tensor->data = header.end;
-    return ATTND_OK;
+    return stored_check_tail(header.end + needed, present - needed, error);
 }

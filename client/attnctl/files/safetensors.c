@@ -68,7 +68,8 @@ static bool parse_shape(const json_t *shape, struct stored_tensor *tensor)
     return true;
 }
 
-static attnd_status parse_entry(json_t *entry, const unsigned char *data, size_t size,
+/* Raises `used` to the end of the entry's data. */
+static attnd_status parse_entry(json_t *entry, const unsigned char *data, size_t size, size_t *used,
                                 struct stored_tensor *tensor, attnd_error *error)
 {
     const char *code;
@@ -84,6 +85,7 @@ static attnd_status parse_entry(json_t *entry, const unsigned char *data, size_t
         return error_set(error, ATTND_INVALID,
                          "is cut off: %s lacks %" PRIu64 " bytes; copy or save it again", tensor->name,
                          (uint64_t)end - size);
+    *used = MAX(*used, (size_t)end);
     parse_type(code, tensor);
     if (!tensor->dtype)
         return ATTND_OK;
@@ -116,24 +118,22 @@ attnd_status safetensors_parse(const void *bytes, size_t size, struct stored_lis
         return error_set(error, ATTND_INVALID, "has a damaged header, at byte %d; save it again",
                          why.position + LENGTH_BYTES);
 
-    const char *layout =
-        json_string_value(json_object_get(json_object_get(header, "__metadata__"), "layout"));
-    if (layout && (strcmp(layout, "bshd") == 0 || strcmp(layout, "bhsd") == 0))
-        list->layout = (struct stored_layout){true, layout[1] == 'h' ? ATTND_BHSD : ATTND_BSHD};
-
+    const unsigned char *data = (const unsigned char *)text + length;
+    size_t data_size = size - LENGTH_BYTES - length, used = 0;
     const char *name;
     json_t *entry;
     json_object_foreach (header, name, entry) {
-        if (strcmp(name, "__metadata__") == 0)
+        if (strcmp(name, "__metadata__") == 0) {
+            list->metadata = json_incref(entry);
             continue;
+        }
 
         struct stored_tensor *tensor = stored_list_add(list, name);
         if (!tensor)
             return error_no_memory(error);
-        TRY(parse_entry(entry, (const unsigned char *)text + length, size - LENGTH_BYTES - length, tensor,
-                        error));
+        TRY(parse_entry(entry, data, data_size, &used, tensor, error));
     }
-    return ATTND_OK;
+    return stored_check_tail(data + used, data_size - used, error);
 }
 
 static size_t tensor_bytes(const attnd_tensor *tensor)

@@ -1,5 +1,6 @@
 #include "client/attnctl/files/stored.h"
 
+#include <ctype.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -30,6 +31,7 @@ struct stored_tensor *stored_list_add(struct stored_list *list, const char *name
 
 void stored_list_clear(struct stored_list *list)
 {
+    json_decref(list->metadata);
     free(list->tensors);
     *list = (struct stored_list){0};
 }
@@ -69,6 +71,17 @@ attnd_status stored_list_parse(struct stored_list *list, const void *bytes, size
     if (safetensors_recognise(bytes, size))
         return safetensors_parse(bytes, size, list, error);
     return error_set(error, ATTND_INVALID, "%s", describe_stranger(bytes, size));
+}
+
+attnd_status stored_check_tail(const unsigned char *tail, size_t size, attnd_error *error)
+{
+    for (size_t i = 0; i < size; i++)
+        if (tail[i] && !isspace(tail[i]))
+            return error_set(error, ATTND_INVALID,
+                             "has %zu bytes more than its header describes, as when a file is appended to or "
+                             "copied as text; copy or save it again",
+                             size);
+    return ATTND_OK;
 }
 
 bool stored_tensor_bytes(const struct stored_tensor *tensor, uint64_t *bytes)

@@ -2,6 +2,8 @@
  * every size against the range that it was given. */
 #pragma once
 
+#include <jansson.h>
+
 #include "proto/attnd_op.h"
 
 struct stored_tensor {
@@ -14,14 +16,8 @@ struct stored_tensor {
     const unsigned char *data; /* need not be aligned */
 };
 
-/* The order of the axes, which only a file's metadata can say. */
-struct stored_layout {
-    bool is_known;
-    attnd_layout value;
-};
-
 struct stored_list {
-    struct stored_layout layout;
+    json_t *metadata; /* a safetensors file's, or NULL */
     struct stored_tensor *tensors;
     size_t count, capacity;
 };
@@ -34,6 +30,10 @@ void stored_list_clear(struct stored_list *list);
  * tensor is given `npy_name`. */
 attnd_status stored_list_parse(struct stored_list *list, const void *bytes, size_t size, const char *npy_name,
                                attnd_error *error);
+
+/* Refuses anything but padding after a file's last tensor, which means that the data is not where the header
+ * says. */
+attnd_status stored_check_tail(const unsigned char *tail, size_t size, attnd_error *error);
 
 /* The bytes that a tensor's shape calls for; false if that overflows. */
 bool stored_tensor_bytes(const struct stored_tensor *tensor, uint64_t *bytes);

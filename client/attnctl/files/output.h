@@ -1,0 +1,34 @@
+/* Where a command's results go. A regular file that is named is replaced, all at once or not at all. Anything
+ * else is written in place: a pipe, a device, or an open descriptor such as `-` or /dev/fd/3. */
+#pragma once
+
+#include <limits.h>
+#include <stdio.h>
+
+#include "proto/attnd_op.h"
+
+struct output {
+    const char *name;      /* for messages */
+    FILE *stream;          /* NULL: `target` is to be replaced */
+    char target[PATH_MAX]; /* the path, with its symbolic links followed */
+};
+
+enum output_content {
+    OUTPUT_TEXT,
+    OUTPUT_BINARY, /* which is refused for a terminal */
+};
+
+/* Fills a zeroed output, which must be closed even on failure. It changes no file, so call it before the
+ * work, and before this process has descriptors of its own for `path` to name. */
+attnd_status output_open(struct output *output, const char *path, enum output_content content,
+                         attnd_error *error);
+void output_close(struct output *output);
+
+/* Whether what is printed would mix with the results, or be lost with the file that they replace. */
+bool output_is_stdout(const struct output *output);
+
+/* It need not check the stream for errors. */
+typedef attnd_status output_writer(FILE *stream, const void *context, attnd_error *error);
+
+attnd_status output_write(const struct output *output, output_writer *write, const void *context,
+                          attnd_error *error);
