@@ -1,7 +1,7 @@
 #!/bin/sh
 # Usage: assemble.sh PTX...
 # Assembles Hopper's modules as the driver will. The assembler answers code that it cannot pipeline, or registers
-# that it cannot move between teams, with a note and a much slower kernel; here any such note is a failure.
+# that it cannot move between warpgroups, with a note and a much slower kernel; here any such note is a failure.
 set -eu
 
 if ! command -v ptxas >/dev/null; then

@@ -19,7 +19,7 @@
 #define GUARD_BYTES 4096
 #define ROW_PADDING 8
 
-/* With so few multiprocessors, each block has several items. */
+/* With so few multiprocessors, each block has several work tiles. */
 static const struct gpu_target target = {GPU_HOPPER, 2, 227 * KIB};
 
 static const char *module_folder;
@@ -194,27 +194,28 @@ static void judge_both_passes(attnd_op op)
     judge(&op);
 }
 
-/* One for each module. A wide kernel's last panels may lie wholly outside a tensor. */
+/* One for each module. A wide kernel's last chunks may lie wholly outside a tensor. */
 static const struct {
     attnd_dtype dtype;
     int64_t dim, dim_v;
-} forms[] = {
+} dim_classes[] = {
     {ATTND_BF16, 64, 64}, {ATTND_FP16, 128, 128}, {ATTND_BF16, 256, 256},
     {ATTND_FP16, 40, 8},  {ATTND_BF16, 24, 80},   {ATTND_FP16, 192, 128},
 };
 
 #define WIDTHS 3
 
-static attnd_op form_op(int form, int64_t heads, int64_t queries, int64_t keys)
+static attnd_op dim_class_op(int dim_class, int64_t heads, int64_t queries, int64_t keys)
 {
-    return forward_op(forms[form].dtype,
-                      (struct sizes){1, heads, 1, queries, keys, forms[form].dim, forms[form].dim_v});
+    return forward_op(
+        dim_classes[dim_class].dtype,
+        (struct sizes){1, heads, 1, queries, keys, dim_classes[dim_class].dim, dim_classes[dim_class].dim_v});
 }
 
 START_TEST(each_module_is_right)
 {
-    judge_both_passes(
-        forward_op(forms[_i].dtype, (struct sizes){2, 2, 1, 129, 257, forms[_i].dim, forms[_i].dim_v}));
+    judge_both_passes(forward_op(dim_classes[_i].dtype, (struct sizes){2, 2, 1, 129, 257, dim_classes[_i].dim,
+                                                                       dim_classes[_i].dim_v}));
 }
 END_TEST
 
@@ -228,7 +229,7 @@ START_TEST(windows_hide_keys_in_any_alignment)
         {130, 500, 170, 9, ATTND_TOP_LEFT},    {300, 300, 0, 0, ATTND_BOTTOM_RIGHT},
         {450, 200, 17, -1, ATTND_TOP_LEFT},    {32, 1, INT32_MAX, INT32_MAX, ATTND_TOP_LEFT},
     };
-    attnd_op op = form_op(_i, 2, windows[_i].queries, windows[_i].keys);
+    attnd_op op = dim_class_op(_i, 2, windows[_i].queries, windows[_i].keys);
 
     op.window_left = windows[_i].left;
     op.window_right = windows[_i].right;
@@ -242,7 +243,7 @@ END_TEST
 START_TEST(the_score_rules_apply)
 {
     static const float scales[] = {0.5f, -0.1f, 0, 0.05f, 1e-30f, 0.1f};
-    attnd_op op = form_op(_i, 2, 140, 200);
+    attnd_op op = dim_class_op(_i, 2, 140, 200);
 
     op.causal = op.has_scale = true;
     op.scale = scales[_i];
@@ -255,7 +256,7 @@ END_TEST
 
 START_TEST(an_unseen_key_may_be_nan)
 {
-    attnd_op op = form_op(_i, 1, 150, 300);
+    attnd_op op = dim_class_op(_i, 1, 150, 300);
 
     op.causal = true;
     op.align = ATTND_TOP_LEFT;
@@ -292,13 +293,13 @@ START_TEST(packed_sequences_see_only_their_own_rows)
 {
     static const int32_t queries[] = {3, 3, 5, 205, 205, 270, 271},
                          keys[] = {0, 140, 145, 300, 300, 300, 301};
-    const attnd_dtype dtype = forms[_i].dtype;
+    const attnd_dtype dtype = dim_classes[_i].dtype;
     attnd_op op = {
         .size = sizeof op,
-        .q = filled(BLANK(dtype, 280, 2, forms[_i].dim), 1),
-        .k = filled(BLANK(dtype, 310, 1, forms[_i].dim), 1),
-        .v = filled(BLANK(dtype, 310, 1, forms[_i].dim_v), 1),
-        .out = BLANK(dtype, 280, 2, forms[_i].dim_v),
+        .q = filled(BLANK(dtype, 280, 2, dim_classes[_i].dim), 1),
+        .k = filled(BLANK(dtype, 310, 1, dim_classes[_i].dim), 1),
+        .v = filled(BLANK(dtype, 310, 1, dim_classes[_i].dim_v), 1),
+        .out = BLANK(dtype, 280, 2, dim_classes[_i].dim_v),
         .lse = BLANK(ATTND_FP32, 2, 280),
         .cu_seqlens_q = listed(BLANK(ATTND_INT32, ARRAY_SIZE(queries)), queries),
         .cu_seqlens_k = listed(BLANK(ATTND_INT32, ARRAY_SIZE(keys)), keys),
@@ -339,7 +340,7 @@ static void assert_same_bits(const attnd_tensor *a, const attnd_tensor *b)
 
 START_TEST(slices_change_no_bit)
 {
-    attnd_op whole = form_op(_i, 2, 270, 270);
+    attnd_op whole = dim_class_op(_i, 2, 270, 270);
 
     whole.causal = true;
     attnd_op sliced = whole;
@@ -358,11 +359,11 @@ START_TEST(slices_change_no_bit)
 }
 END_TEST
 
-/* Items of one tile let the feed run furthest ahead. */
-START_TEST(a_block_takes_many_short_items)
+/* Work tiles of one tile let the producer run furthest ahead. */
+START_TEST(a_block_takes_many_short_work_tiles)
 {
-    judge_both_passes(
-        forward_op(forms[_i].dtype, (struct sizes){5, 4, 4, 33, 5, forms[_i].dim, forms[_i].dim_v}));
+    judge_both_passes(forward_op(dim_classes[_i].dtype,
+                                 (struct sizes){5, 4, 4, 33, 5, dim_classes[_i].dim, dim_classes[_i].dim_v}));
 }
 END_TEST
 
@@ -376,15 +377,15 @@ int main(int argc, char **argv)
     module_folder = argv[1];
     tcase_set_timeout(tests, 120);
     tcase_add_checked_fixture(tests, set_up, assert_guards_are_whole);
-    tcase_add_loop_test(tests, each_module_is_right, 0, ARRAY_SIZE(forms));
-    tcase_add_loop_test(tests, windows_hide_keys_in_any_alignment, 0, ARRAY_SIZE(forms));
-    tcase_add_loop_test(tests, the_score_rules_apply, 0, ARRAY_SIZE(forms));
+    tcase_add_loop_test(tests, each_module_is_right, 0, ARRAY_SIZE(dim_classes));
+    tcase_add_loop_test(tests, windows_hide_keys_in_any_alignment, 0, ARRAY_SIZE(dim_classes));
+    tcase_add_loop_test(tests, the_score_rules_apply, 0, ARRAY_SIZE(dim_classes));
     tcase_add_loop_test(tests, an_unseen_key_may_be_nan, 0, WIDTHS);
     tcase_add_loop_test(tests, scores_may_lie_far_outside_the_range_of_the_type, 0, 4);
     tcase_add_loop_test(tests, packed_sequences_see_only_their_own_rows, 0, WIDTHS);
     tcase_add_loop_test(tests, a_cache_is_gathered, 0, 2);
     tcase_add_loop_test(tests, slices_change_no_bit, 0, WIDTHS);
-    tcase_add_loop_test(tests, a_block_takes_many_short_items, 0, WIDTHS);
+    tcase_add_loop_test(tests, a_block_takes_many_short_work_tiles, 0, WIDTHS);
     suite_add_tcase(suite, tests);
 
     SRunner *runner = srunner_create(suite);

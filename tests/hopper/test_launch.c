@@ -19,7 +19,7 @@ static const struct gpu_target h100 = {GPU_HOPPER, 132, 227 * KIB};
 /* What one module's launches have covered. */
 struct coverage {
     const char *module;
-    uint32_t items;
+    uint32_t work_count;
     unsigned char *visits;
 };
 
@@ -103,29 +103,30 @@ static void check_module(const struct gpu_launch *launch)
     ck_assert_uint_le(launch->argument_bytes, 4096);
 }
 
-static void count_items(const struct gpu_launch *launch)
+static void count_work_tiles(const struct gpu_launch *launch)
 {
     const struct pass_arguments *arguments = launch->arguments;
-    const struct item_order *order = &arguments->order;
-    uint32_t heads = order->lines / arguments->job.count;
+    const struct work_order *order = &arguments->order;
+    uint32_t heads = order->batch_heads / arguments->job.count;
 
-    if (arguments->first_item == 0) {
-        uint32_t items = order->lines * order->line_items;
+    if (arguments->first_work == 0) {
+        uint32_t work_count = order->batch_heads * order->head_tiles;
 
         ck_assert_uint_lt(recorder.pass_count, MAX_MODULES);
-        recorder.passes[recorder.pass_count++] = (struct coverage){launch->module, items, calloc(items, 1)};
+        recorder.passes[recorder.pass_count++] =
+            (struct coverage){launch->module, work_count, calloc(work_count, 1)};
     }
     struct coverage *pass = &recorder.passes[recorder.pass_count - 1];
     ck_assert_str_eq(pass->module, launch->module);
-    ck_assert(launch->blocks >= 1 && launch->blocks <= MIN(arguments->items, h100.processors));
+    ck_assert(launch->blocks >= 1 && launch->blocks <= MIN(arguments->work_count, h100.processors));
     ck_assert(arguments->counter != WORKSPACE || recorder.counter_is_zero);
-    for (uint32_t i = 0; i < arguments->items; i++) {
-        struct item_place place = item_place(order, heads, 1, arguments->first_item + i);
-        uint32_t item = (place.sequence * heads + place.head) * order->line_items + place.row;
+    for (uint32_t i = 0; i < arguments->work_count; i++) {
+        struct work_place place = work_place(order, heads, 1, arguments->first_work + i);
+        uint32_t work = (place.sequence * heads + place.head) * order->head_tiles + place.row;
 
-        if (item >= pass->items || (uint32_t)place.row >= order->line_items)
-            ck_abort_msg("item %u is outside the job", arguments->first_item + i);
-        pass->visits[item]++;
+        if (work >= pass->work_count || (uint32_t)place.row >= order->head_tiles)
+            ck_abort_msg("work %u is outside the job", arguments->first_work + i);
+        pass->visits[work]++;
     }
 }
 
@@ -134,13 +135,14 @@ static void check_launch(struct gpu_stream *stream, const struct gpu_launch *lau
     (void)stream;
     check_module(launch);
     if (strcmp(launch->kernel, "hopper_pass") == 0)
-        count_items(launch);
+        count_work_tiles(launch);
     else
         recorder.counter_is_zero =
-            ((const struct records_arguments *)launch->arguments)->counter == WORKSPACE;
+            ((const struct bwd_stats_arguments *)launch->arguments)->counter == WORKSPACE;
 }
 
-/* Runs a job to its end, and checks that each pass took every item once. Returns the job's estimated time. */
+/* Runs a job to its end, and checks that each pass took every work tile once. Returns the job's estimated
+ * time. */
 static uint64_t run_job(const struct job *job, uint64_t budget_ns, uint64_t counters)
 {
     struct gpu_plan plan = {0};
@@ -152,15 +154,15 @@ static uint64_t run_job(const struct job *job, uint64_t budget_ns, uint64_t coun
         method_of(job)->enqueue(&h100, &recorder.stream, &run, 1, budget_ns);
     ck_assert_uint_eq(recorder.pass_count, job->kind == JOB_FORWARD ? 1 : job->dim <= 128 ? 2 : 3);
     for (struct coverage *pass = recorder.passes; pass < recorder.passes + recorder.pass_count; pass++) {
-        for (uint32_t item = 0; item < pass->items; item++)
-            if (pass->visits[item] != 1)
-                ck_abort_msg("%s ran item %u %d times", pass->module, item, pass->visits[item]);
+        for (uint32_t work = 0; work < pass->work_count; work++)
+            if (pass->visits[work] != 1)
+                ck_abort_msg("%s ran work %u %d times", pass->module, work, pass->visits[work]);
         free(pass->visits);
     }
     return plan.cost_ns;
 }
 
-START_TEST(every_item_runs_once_however_a_job_is_sliced)
+START_TEST(every_work_tile_runs_once_however_a_job_is_sliced)
 {
     static const int64_t dims[] = {8, 40, 64, 72, 128, 136, 256};
     static const uint64_t budgets[] = {0, 50 * NS_PER_US, 400 * NS_PER_US, UINT64_MAX};
@@ -207,7 +209,7 @@ START_TEST(hidden_tiles_are_not_counted)
 END_TEST
 
 /* The daemon refuses a job that would keep one block busy for seconds. */
-START_TEST(the_longest_item_is_reported)
+START_TEST(the_longest_work_tile_is_reported)
 {
     struct job job = job_of(_i ? JOB_BACKWARD : JOB_FORWARD, 1, 1 << 20, 1 << 20, 128, TYPE_BF16);
     struct gpu_plan plain, windowed;
@@ -258,10 +260,10 @@ int main(void)
     TCase *tests = tcase_create("launch");
 
     tcase_set_timeout(tests, 60);
-    tcase_add_loop_test(tests, every_item_runs_once_however_a_job_is_sliced, 0, 56);
+    tcase_add_loop_test(tests, every_work_tile_runs_once_however_a_job_is_sliced, 0, 56);
     tcase_add_loop_test(tests, slices_are_about_as_long_as_the_budget, 0, 2);
     tcase_add_loop_test(tests, hidden_tiles_are_not_counted, 0, 2);
-    tcase_add_loop_test(tests, the_longest_item_is_reported, 0, 2);
+    tcase_add_loop_test(tests, the_longest_work_tile_is_reported, 0, 2);
     tcase_add_loop_test(tests, jobs_that_the_kernels_cannot_serve_are_declined, 0, 2);
     suite_add_tcase(suite, tests);
 

@@ -1,14 +1,14 @@
-/* The forward pass. A team's step is
+/* The forward pass. A warpgroup's step is
  *
  *     S = Q K' for this tile, and O += P V for the tile before
  *     P from S
  *
- * and the steps run on from one item into the next, so that while one team does its arithmetic another always
- * has both products for the matrix units. */
+ * and the steps run on from one work tile into the next, so that while one warpgroup does its arithmetic
+ * another always has both products for the matrix units. */
 #include "kernels/gpu/hopper/softmax.h"
-#include "kernels/gpu/hopper/team.h"
+#include "kernels/gpu/hopper/warpgroup.h"
 
-struct team {
+struct consumer {
     int index;
     struct ring queries, keys, values;
     struct softmax softmax;
@@ -17,9 +17,9 @@ struct team {
     float out[DIM / 2];
 };
 
-struct walk {
-    uint32_t number; /* of the item, among the block's */
-    struct range clear;
+struct cursor {
+    uint32_t number; /* of the work tile, among the block's */
+    struct range unmasked;
     int32_t key, end;
 };
 
@@ -30,12 +30,12 @@ KERNEL_INLINE void scores_scale(float *scores, const struct score_rules *rules)
         scores[i] = score_scaled(rules, scores[i]);
 }
 
-KERNEL_INLINE void scores_apply_rules(float *scores, const struct job *job, const SHARED struct item *item,
-                                      int32_t key)
+KERNEL_INLINE void scores_apply_rules(float *scores, const struct job *job,
+                                      const SHARED struct work_tile *work, int32_t key)
 {
-    struct span span = item->span;
-    struct score_rules rules = score_rules_of(job, &span, item->head);
-    float distance = fragment_first_distance(item, key);
+    struct span span = work->span;
+    struct score_rules rules = score_rules_of(job, &span, work->head);
+    float distance = fragment_first_distance(work, key);
 
     // NOLINTNEXTLINE(bugprone-branch-clone): each copy is compiled for its own case
     if (rules.softcap != 0)
@@ -49,149 +49,151 @@ KERNEL_INLINE void scores_apply_rules(float *scores, const struct job *job, cons
         scores[i] = score_biased(&rules, scores[i], fragment_distance(distance, i), -0.0f);
 }
 
-KERNEL_INLINE void stats_store(const struct job *job, const SHARED struct item *item, int half,
+KERNEL_INLINE void stats_store(const struct job *job, const SHARED struct work_tile *work, int half,
                                struct softmax_total total)
 {
-    int32_t sequence = item->span.index, row = item->row + fragment_row(half);
+    int32_t sequence = work->span.index, row = work->row + fragment_row(half);
 
-    if (row >= item->span.queries)
+    if (row >= work->span.queries)
         return;
-    row += item->span.q_first;
+    row += work->span.q_first;
     if (view_is_present(&job->lse))
-        *VIEW_AT(float, &job->lse, sequence, item->head, row, 0) =
+        *VIEW_AT(float, &job->lse, sequence, work->head, row, 0) =
             total.max + fast_log2(total.sum) * SCORE_LN2;
     if (view_is_present(&job->stats.max)) {
-        *VIEW_AT(float, &job->stats.max, sequence, item->head, row, 0) = total.max;
-        *VIEW_AT(float, &job->stats.sum, sequence, item->head, row, 0) = total.sum;
+        *VIEW_AT(float, &job->stats.max, sequence, work->head, row, 0) = total.max;
+        *VIEW_AT(float, &job->stats.sum, sequence, work->head, row, 0) = total.sum;
     }
 }
 
-KERNEL_INLINE void team_store(const struct team *team, const struct job *job, const SHARED struct item *item)
+KERNEL_INLINE void consumer_store(const struct consumer *consumer, const struct job *job,
+                                  const SHARED struct work_tile *work)
 {
-    struct span span = item->span;
-    float sink = score_rules_of(job, &span, item->head).sink;
-    struct softmax_total upper = softmax_total(&team->softmax, 0, sink),
-                         lower = softmax_total(&team->softmax, 1, sink);
+    struct span span = work->span;
+    float sink = score_rules_of(job, &span, work->head).sink;
+    struct softmax_total upper = softmax_total(&consumer->softmax, 0, sink),
+                         lower = softmax_total(&consumer->softmax, 1, sink);
     int half = (int)(thread_index() % QUAD_LANES);
 
-    fragment_store(&job->out, job->dim_v, item, team->out, (float[]){upper.factor, lower.factor});
+    fragment_store(&job->out, job->dim_v, work, consumer->out, (float[]){upper.factor, lower.factor});
     if (half < 2)
-        stats_store(job, item, half,
+        stats_store(job, work, half,
                     (struct softmax_total){half ? lower.max : upper.max, half ? lower.sum : upper.sum, 0});
 }
 
-/* Starts on the walk's item, if the block has it. */
-KERNEL_INLINE bool team_open(struct team *team, struct walk *walk)
+/* Starts on the cursor's work tile, if the block has it. */
+KERNEL_INLINE bool consumer_open(struct consumer *consumer, struct cursor *cursor)
 {
-    const SHARED struct item *item = item_wait(walk->number);
+    const SHARED struct work_tile *work = work_wait(cursor->number);
 
-    walk->key = (int32_t)wave_uniform(item->first);
-    walk->end = walk->key + (int32_t)wave_uniform(item->tiles) * STEP;
-    if (walk->key == walk->end)
+    cursor->key = (int32_t)wave_uniform(work->first);
+    cursor->end = cursor->key + (int32_t)wave_uniform(work->tiles) * STEP;
+    if (cursor->key == cursor->end)
         return false;
-    walk->clear = team_clear_range(team->index, item);
-    ring_wait(&team->queries);
+    cursor->unmasked = unmasked_range(consumer->index, work);
+    ring_wait(&consumer->queries);
     return true;
 }
 
-KERNEL_INLINE void team_start_scores(struct team *team)
+KERNEL_INLINE void consumer_start_scores(struct consumer *consumer)
 {
-    ring_wait(&team->keys);
-    turn_wait(team->index);
-    fragment_start_dots(team->scores, team_own_tile(team->index, &team->queries, 0), ring_tile(&team->keys));
+    ring_wait(&consumer->keys);
+    turn_wait(consumer->index);
+    mma_abt_start(consumer->scores, resident_tile(consumer->index, &consumer->queries, 0),
+                  ring_tile(&consumer->keys));
 }
 
-KERNEL_INLINE void team_finish_scores(struct team *team, const struct walk *walk, int pending)
+KERNEL_INLINE void consumer_finish_scores(struct consumer *consumer, const struct cursor *cursor, int pending)
 {
-    turn_pass(team->index);
+    turn_pass(consumer->index);
     wgmma_wait(pending);
-    wgmma_pin(team->scores, STEP);
-    ring_release(&team->keys);
-    if (walk->key + STEP == walk->end)
-        ring_release(&team->queries);
+    wgmma_pin(consumer->scores, STEP);
+    ring_release(&consumer->keys);
+    if (cursor->key + STEP == cursor->end)
+        ring_release(&consumer->queries);
 }
 
-KERNEL_INLINE void team_start_out(struct team *team, bool is_first)
+KERNEL_INLINE void consumer_start_out(struct consumer *consumer, bool is_first)
 {
-    ring_wait(&team->values);
-    fragment_start_sums(team->out, team->weights, ring_tile(&team->values), !is_first);
+    ring_wait(&consumer->values);
+    mma_ab_start(consumer->out, consumer->weights, ring_tile(&consumer->values), !is_first);
 }
 
-KERNEL_INLINE void team_finish_out(struct team *team)
+KERNEL_INLINE void consumer_finish_out(struct consumer *consumer)
 {
     wgmma_wait(0);
-    wgmma_pin(team->out, DIM);
-    ring_release(&team->values);
+    wgmma_pin(consumer->out, DIM);
+    ring_release(&consumer->values);
 }
 
-KERNEL_INLINE void team_weigh(struct team *team, const struct pass_arguments *arguments,
-                              const struct walk *walk, bool is_first)
+KERNEL_INLINE void consumer_weights(struct consumer *consumer, const struct pass_arguments *arguments,
+                                    const struct cursor *cursor, bool is_first)
 {
     if (UNLIKELY(!arguments->plain))
-        scores_apply_rules(team->scores, &arguments->job, item_at(walk->number), walk->key);
-    if (UNLIKELY(!tile_is_within(walk->clear, walk->key)))
-        fragment_mask(team->scores, item_at(walk->number), walk->key, -INFINITE);
-    softmax_step(&team->softmax, is_first, team->scores, team->weights, team->out);
-    wgmma_pin(team->out, DIM);
+        scores_apply_rules(consumer->scores, &arguments->job, work_at(cursor->number), cursor->key);
+    if (UNLIKELY(!tile_is_within(cursor->unmasked, cursor->key)))
+        fragment_mask(consumer->scores, work_at(cursor->number), cursor->key, -INFINITE);
+    softmax_step(&consumer->softmax, is_first, consumer->scores, consumer->weights, consumer->out);
+    wgmma_pin(consumer->out, DIM);
 }
 
 /* Both products of a step. `is_first` is of the tile before. */
-KERNEL_INLINE void team_multiply(struct team *team, const struct walk *walk, bool is_first)
+KERNEL_INLINE void consumer_multiply(struct consumer *consumer, const struct cursor *cursor, bool is_first)
 {
-    team_start_scores(team);
-    team_start_out(team, is_first);
-    team_finish_scores(team, walk, 1);
-    team_finish_out(team);
+    consumer_start_scores(consumer);
+    consumer_start_out(consumer, is_first);
+    consumer_finish_scores(consumer, cursor, 1);
+    consumer_finish_out(consumer);
 }
 
 /* Takes the tiles ahead that need no rules and no mask. They have a loop of their own because jumping over
  * the code for those costs a tenth of the speed. */
-KERNEL_INLINE void team_run_clear(struct team *team, struct walk *walk, bool *is_first)
+KERNEL_INLINE void consumer_run_unmasked(struct consumer *consumer, struct cursor *cursor, bool *is_first)
 {
-    int32_t last = MIN(walk->clear.end, walk->end) - STEP;
+    int32_t last = MIN(cursor->unmasked.end, cursor->end) - STEP;
 
     NO_UNROLL
-    for (; walk->key <= last; walk->key += STEP, *is_first = false) {
-        team_multiply(team, walk, *is_first);
-        softmax_step(&team->softmax, false, team->scores, team->weights, team->out);
-        wgmma_pin(team->out, DIM);
+    for (; cursor->key <= last; cursor->key += STEP, *is_first = false) {
+        consumer_multiply(consumer, cursor, *is_first);
+        softmax_step(&consumer->softmax, false, consumer->scores, consumer->weights, consumer->out);
+        wgmma_pin(consumer->out, DIM);
     }
 }
 
-KERNEL_INLINE void team_run(const struct pass_arguments *arguments, int index)
+KERNEL_INLINE void consumer_run(const struct pass_arguments *arguments, int index)
 {
-    struct team team = {
+    struct consumer consumer = {
         .index = index,
-        .queries.name = RING_OWN,
+        .queries.name = RING_RESIDENT,
         .keys.name = RING_STREAM,
         .values.name = RING_STREAM + 1,
         .softmax = softmax_empty(arguments),
     };
-    struct walk walk = {0};
-    bool is_first = true; /* the tile is its item's first */
+    struct cursor cursor = {0};
+    bool is_first = true; /* the tile is its work tile's first */
 
-    if (!team_open(&team, &walk))
+    if (!consumer_open(&consumer, &cursor))
         return;
-    team_start_scores(&team);
-    team_finish_scores(&team, &walk, 0);
+    consumer_start_scores(&consumer);
+    consumer_finish_scores(&consumer, &cursor, 0);
     for (;;) {
-        team_weigh(&team, arguments, &walk, is_first);
-        walk.key += STEP;
-        if (arguments->plain && walk.key >= walk.clear.begin)
-            team_run_clear(&team, &walk, &is_first);
+        consumer_weights(&consumer, arguments, &cursor, is_first);
+        cursor.key += STEP;
+        if (arguments->plain && cursor.key >= cursor.unmasked.begin)
+            consumer_run_unmasked(&consumer, &cursor, &is_first);
 
-        bool is_last = walk.key == walk.end;
-        walk.number += is_last;
-        if (UNLIKELY(is_last) && !team_open(&team, &walk))
+        bool is_last = cursor.key == cursor.end;
+        cursor.number += is_last;
+        if (UNLIKELY(is_last) && !consumer_open(&consumer, &cursor))
             break;
-        team_multiply(&team, &walk, is_first);
+        consumer_multiply(&consumer, &cursor, is_first);
         if (UNLIKELY(is_last)) {
-            team_store(&team, &arguments->job, item_at(walk.number - 1));
-            team.softmax = softmax_empty(arguments);
+            consumer_store(&consumer, &arguments->job, work_at(cursor.number - 1));
+            consumer.softmax = softmax_empty(arguments);
         }
         is_first = is_last;
     }
-    team_start_out(&team, is_first);
-    team_finish_out(&team);
-    team_store(&team, &arguments->job, item_at(walk.number - 1));
+    consumer_start_out(&consumer, is_first);
+    consumer_finish_out(&consumer);
+    consumer_store(&consumer, &arguments->job, work_at(cursor.number - 1));
 }

@@ -7,7 +7,7 @@
 #define MAX_DIM 256
 /* With fewer queries a tile is mostly padding, and kernels that share one among heads do better. */
 #define LEAST_QUERIES 32
-/* This keeps items, records and the records' coordinates within 31 bits. */
+/* This keeps work tiles, statistics and the statistics' coordinates within 31 bits. */
 #define MAX_ROWS ((int64_t)PACKED_ROWS)
 #define VECTOR_BYTES 16
 #define BYTES_PER_NS 2000
@@ -34,11 +34,11 @@ static bool is_mappable(const struct view *view, int64_t dim)
 
 static bool has_known_sizes(const struct job *job)
 {
-    int64_t rows = MAX(job->seq_q, job->seq_k), lines = (int64_t)job->count * job->heads;
+    int64_t rows = MAX(job->seq_q, job->seq_k), batch_heads = (int64_t)job->count * job->heads;
 
     return job->seq_q >= LEAST_QUERIES && job->seq_k > 0 && hopper_query_rows(job) > 0 &&
-           hopper_key_rows(job) > 0 && rows <= MAX_ROWS && lines <= MAX_ROWS / DIV_UP(rows, TEAM_ROWS) &&
-           MAX(job->dim, job->dim_v) <= MAX_DIM;
+           hopper_key_rows(job) > 0 && rows <= MAX_ROWS &&
+           batch_heads <= MAX_ROWS / DIV_UP(rows, WARPGROUP_ROWS) && MAX(job->dim, job->dim_v) <= MAX_DIM;
 }
 
 static bool suits(const struct gpu_target *target, const struct job *job, enum job_kind kind)
@@ -91,7 +91,7 @@ static bool forward_plan(const struct gpu_target *target, const struct job *job,
         .cost_ns = 2 * gathered / BYTES_PER_NS,
         .workspace_bytes = gathered > 0 ? HOPPER_COUNTER_BYTES + gathered : 0,
     };
-    hopper_pass_plan(target, job, PASS_FORWARD, plan);
+    hopper_pass_plan(target, job, HOPPER_FORWARD, plan);
     return true;
 }
 
@@ -126,41 +126,41 @@ static void forward_enqueue(const struct gpu_target *target, struct gpu_stream *
         forward_gather(stream, run, &job, &budget_ns);
     if (!stream->counters && run->plan->workspace_bytes > 0)
         stream->zero(stream, run->workspace, HOPPER_COUNTER_BYTES);
-    run->done = hopper_pass_enqueue(target, stream, run, &job, PASS_FORWARD, &budget_ns);
+    run->done = hopper_pass_enqueue(target, stream, run, &job, HOPPER_FORWARD, &budget_ns);
 }
 
 const struct gpu_method hopper_forward_method = {forward_plan, forward_enqueue, HOPPER_FEATURES};
 
-/* The list ends with PASSES. */
-static const enum pass *backward_passes(const struct job *job)
+/* The list ends with HOPPER_PASSES. */
+static const enum hopper_pass *backward_passes(const struct job *job)
 {
-    static const enum pass narrow[] = {PASS_DKDV, PASS_DQ, PASSES},
-                           wide[] = {PASS_DV, PASS_DK, PASS_DQ, PASSES};
+    static const enum hopper_pass narrow[] = {HOPPER_DKDV, HOPPER_DQ, HOPPER_PASSES},
+                                  wide[] = {HOPPER_DV, HOPPER_DK, HOPPER_DQ, HOPPER_PASSES};
 
     return hopper_dim(job) == MAX_DIM ? wide : narrow;
 }
 
-static int64_t query_lines(const struct job *job)
+static int64_t query_heads(const struct job *job)
 {
     return (int64_t)hopper_query_sets(job) * job->heads;
 }
 
-static uint64_t record_count(const struct job *job)
+static uint64_t bwd_stats_count(const struct job *job)
 {
-    return query_lines(job) * hopper_query_rows(job);
+    return query_heads(job) * hopper_query_rows(job);
 }
 
-static uint64_t records_ns(const struct job *job)
+static uint64_t bwd_stats_ns(const struct job *job)
 {
-    uint64_t bytes = record_count(job) * 2 * job->dim_v * type_size(job->out.type);
-    uint64_t sink_turns = view_is_present(&job->dsinks) ? job->count * DIV_UP(job->seq_q, SMALL_THREADS) : 0;
+    uint64_t bytes = bwd_stats_count(job) * 2 * job->dim_v * type_size(job->out.type);
+    uint64_t sink_loads = view_is_present(&job->dsinks) ? job->count * DIV_UP(job->seq_q, SMALL_THREADS) : 0;
 
-    return bytes / BYTES_PER_NS + sink_turns * LOAD_NS;
+    return bytes / BYTES_PER_NS + sink_loads * LOAD_NS;
 }
 
 static bool suits_backward(const struct job *job)
 {
-    return job->out.type == job->q.type && query_lines(job) <= MAX_ROWS / hopper_query_rows(job) &&
+    return job->out.type == job->q.type && query_heads(job) <= MAX_ROWS / hopper_query_rows(job) &&
            is_mappable(&job->dout, job->dim_v) && is_in_vectors(&job->dq, job->dim) &&
            is_in_vectors(&job->dk, job->dim) && is_in_vectors(&job->dv, job->dim_v);
 }
@@ -170,48 +170,49 @@ static bool backward_plan(const struct gpu_target *target, const struct job *job
     if (!suits(target, job, JOB_BACKWARD) || !suits_backward(job))
         return false;
     *plan = (struct gpu_plan){
-        .cost_ns = records_ns(job),
-        .least_ns = records_ns(job),
-        .workspace_bytes = HOPPER_COUNTER_BYTES + record_count(job) * sizeof(struct record),
+        .cost_ns = bwd_stats_ns(job),
+        .least_ns = bwd_stats_ns(job),
+        .workspace_bytes = HOPPER_COUNTER_BYTES + bwd_stats_count(job) * sizeof(struct bwd_stats),
     };
-    for (const enum pass *pass = backward_passes(job); *pass != PASSES; pass++)
+    for (const enum hopper_pass *pass = backward_passes(job); *pass != HOPPER_PASSES; pass++)
         hopper_pass_plan(target, job, *pass, plan);
     return true;
 }
 
-static void records_enqueue(struct gpu_stream *stream, const struct gpu_run *run)
+static void bwd_stats_enqueue(struct gpu_stream *stream, const struct gpu_run *run)
 {
     const struct job *job = run->job;
-    struct records_arguments arguments = {
+    struct bwd_stats_arguments arguments = {
         .job = *job,
-        .records = hopper_records(job, run->workspace),
+        .bwd_stats = hopper_bwd_stats(job, run->workspace),
         .counter = run->workspace,
         .sequences = hopper_query_sets(job),
         .rows = (uint32_t)hopper_query_rows(job),
     };
 
-    launch_small(stream, "hopper_records", "hopper_records",
-                 DIV_UP(record_count(job), SMALL_THREADS / RECORD_LANES), &arguments, sizeof(arguments));
+    launch_small(stream, "hopper_bwd_stats", "hopper_bwd_stats",
+                 DIV_UP(bwd_stats_count(job), SMALL_THREADS / BWD_STATS_LANES), &arguments,
+                 sizeof(arguments));
     if (view_is_present(&job->dsinks))
-        launch_small(stream, "hopper_records", "hopper_sinks", job->heads, &arguments, sizeof(arguments));
+        launch_small(stream, "hopper_bwd_stats", "hopper_sinks", job->heads, &arguments, sizeof(arguments));
 }
 
-/* cursor[0] counts the stages that have ended: the records, then each pass. */
+/* cursor[0] counts the stages that have ended: the statistics, then each pass. */
 static void backward_enqueue(const struct gpu_target *target, struct gpu_stream *stream, struct gpu_run *run,
                              unsigned count, uint64_t budget_ns)
 {
-    const enum pass *passes = backward_passes(run->job);
-    uint64_t scrap_ns = budget_ns / 4; /* not worth starting another pass in */
+    const enum hopper_pass *passes = backward_passes(run->job);
+    uint64_t least_ns = budget_ns / 4; /* too little to start another pass in */
 
     (void)count;
     if (run->cursor[0] == 0) {
-        records_enqueue(stream, run);
-        budget_ns -= MIN(records_ns(run->job), budget_ns);
+        bwd_stats_enqueue(stream, run);
+        budget_ns -= MIN(bwd_stats_ns(run->job), budget_ns);
         run->cursor[0]++;
     }
     while (hopper_pass_enqueue(target, stream, run, run->job, passes[run->cursor[0] - 1], &budget_ns)) {
-        run->done = passes[run->cursor[0]++] == PASSES;
-        if (run->done || budget_ns <= scrap_ns)
+        run->done = passes[run->cursor[0]++] == HOPPER_PASSES;
+        if (run->done || budget_ns <= least_ns)
             break;
     }
 }

@@ -4,8 +4,8 @@
 #include "kernels/gpu/hopper/pass.h"
 #include "kernels/gpu/plan.h"
 
-/* The workspace starts with the counter that deals the items, for a stream that has none. The records, or the
- * gathered keys and values, follow.
+/* The workspace starts with the counter from which blocks claim work tiles, for a stream that has none. The
+ * statistics, or the gathered keys and values, follow.
  */
 #define HOPPER_COUNTER_BYTES 256
 
@@ -19,15 +19,15 @@ int64_t hopper_key_rows(const struct job *job);
 /* How many such sets of queries there are. */
 int32_t hopper_query_sets(const struct job *job);
 
-struct view hopper_records(const struct job *job, uint64_t workspace);
+struct view hopper_bwd_stats(const struct job *job, uint64_t workspace);
 
 /* Adds a pass to a plan. If that then has a workspace, its counter must be zero before the pass's first
  * launch. */
-void hopper_pass_plan(const struct gpu_target *target, const struct job *job, enum pass pass,
+void hopper_pass_plan(const struct gpu_target *target, const struct job *job, enum hopper_pass pass,
                       struct gpu_plan *plan);
 
-/* Launches the items of `job`, which stands in for the run's, from run->cursor[1] on, for about as long as
- * the budget, and takes their time from it. Returns whether that ended the pass; the cursor is then zero
+/* Launches the work tiles of `job`, which stands in for the run's, from run->cursor[1] on, for about as long
+ * as the budget, and takes their time from it. Returns whether that ended the pass; the cursor is then zero
  * again. */
 bool hopper_pass_enqueue(const struct gpu_target *target, struct gpu_stream *stream, struct gpu_run *run,
-                         const struct job *job, enum pass pass, uint64_t *budget_ns);
+                         const struct job *job, enum hopper_pass pass, uint64_t *budget_ns);

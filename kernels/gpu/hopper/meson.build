@@ -5,9 +5,9 @@ gpu_host_sources += files('hopper.c', 'launch.c')
 hopper = {'families': ['hopper'], 'flags': ['-ffp-contract=off', '-mllvm=-nvptx-prec-divf32=1']}
 
 gpu_modules += hopper + {'name': 'hopper_gather', 'source': 'hopper/gather.c'}
-gpu_modules += hopper + {'name': 'hopper_records', 'source': 'hopper/records.c'}
+gpu_modules += hopper + {'name': 'hopper_bwd_stats', 'source': 'hopper/bwd_stats.c'}
 
-# For each pass and dim, how many teams compute, as in shapes.h.
+# For each pass and dim, how many warpgroups compute, as in shapes.h.
 foreach pass, dims : {
   'forward': {'64': 4, '128': 2, '256': 2},
   'dq': {'64': 2, '128': 2, '256': 2},
@@ -15,13 +15,13 @@ foreach pass, dims : {
   'dk': {'256': 2},
   'dv': {'256': 2},
 }
-  foreach dim, teams : dims
+  foreach dim, warpgroups : dims
     foreach type : ['fp16', 'bf16']
       gpu_modules += hopper + {
         'name': '_'.join('hopper', pass, type, dim),
         'source': pass == 'forward' ? 'hopper/forward.c' : 'hopper/backward.c',
-        'defines': ['PASS=PASS_' + pass.to_upper(), 'ELEMENT=TYPE_' + type.to_upper(), 'DIM=' + dim],
-        'threads': 128 * (teams + 1),
+        'defines': ['PASS=HOPPER_' + pass.to_upper(), 'ELEMENT=TYPE_' + type.to_upper(), 'DIM=' + dim],
+        'threads': 128 * (warpgroups + 1),
       }
     endforeach
   endforeach

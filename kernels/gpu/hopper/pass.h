@@ -1,10 +1,10 @@
-/* A pass is one kernel's walk over the scores, as the host and the kernel both see it.
+/* A pass is one kernel's loop over the scores, as the host and the kernel both see it.
  *
- * A block keeps some rows of one side in shared memory (its own) while the other side streams past, a tile a
- * step. The scores' rows are always the own side's, so each block sums its results alone: there are no
- * atomics, and no bit depends on which block runs what or when.
+ * A block keeps some rows of one side in shared memory (the resident side) while the other side streams past,
+ * a tile a step. The scores' rows are always the resident side's, so each block sums its results alone: there
+ * are no atomics, and no bit depends on which block runs what or when.
  *
- *     pass          own       streamed   sums
+ *     pass          resident  streamed   sums
  *     forward       Q         K, V       O  = P V
  *     dq            Q, dO     K, V       dQ = dS K
  *     dkdv          K, V      Q, dO      dK = dS' Q and dV = P' dO
@@ -13,146 +13,148 @@
 
 #include "kernels/span.h"
 
-enum pass {
-    PASS_FORWARD,
-    PASS_DQ,
-    PASS_DKDV,
-    PASS_DK,
-    PASS_DV,
-    PASSES,
+enum hopper_pass {
+    HOPPER_FORWARD,
+    HOPPER_DQ,
+    HOPPER_DKDV,
+    HOPPER_DK,
+    HOPPER_DV,
+    HOPPER_PASSES,
 };
 
-#define TEAM_THREADS 128 /* a team is a warpgroup: the four warps that issue a product together */
-#define TEAM_ROWS 64
-#define PANEL_COLUMNS 64 /* a tile lies in panels, whose rows are the 128 bytes that the swizzle spans */
-#define PANEL_ROW_BYTES 128
+#define WARPGROUP_THREADS 128 /* the four warps that issue a product together */
+#define WARPGROUP_ROWS 64
+#define CHUNK_COLUMNS 64 /* a tile is stored in chunks of columns, as wide as the swizzle */
+#define CHUNK_ROW_BYTES 128
 #define MAX_STEP 128
 #define MAX_STAGES 4
 #define TENSOR_MAP_BYTES 128
 
 struct pass_shape {
-    int teams;      /* that compute; one more feeds them */
-    int step;       /* rows of a streamed tile */
-    int own_stages; /* buffers for the own rows */
-    int stages[2];  /* and for each streamed tensor */
-    bool takes_turns;
-    int feed_registers; /* for each thread; the teams that compute share the rest */
-    int step_ns;        /* as measured, for estimates */
+    int warpgroups;      /* consumers; one more is the producer */
+    int step;            /* rows of a streamed tile */
+    int resident_stages; /* buffers for the resident rows */
+    int stages[2];       /* and for each streamed tensor */
+    bool ping_pong;
+    int producer_registers; /* for each thread; the consumers share the rest */
+    int step_ns;            /* as measured, for estimates */
 };
 
 #include "kernels/gpu/hopper/shapes.h"
 
-KERNEL_INLINE const struct pass_shape *pass_shape(enum pass pass, int dim)
+KERNEL_INLINE const struct pass_shape *pass_shape(enum hopper_pass pass, int dim)
 {
     return &pass_shapes[pass][dim / 128];
 }
 
-KERNEL_INLINE bool pass_owns_keys(enum pass pass)
+KERNEL_INLINE bool pass_keeps_keys(enum hopper_pass pass)
 {
-    return pass >= PASS_DKDV;
+    return pass >= HOPPER_DKDV;
 }
 
-KERNEL_INLINE int pass_own_tensors(enum pass pass)
+KERNEL_INLINE int pass_resident_tensors(enum hopper_pass pass)
 {
-    return pass == PASS_FORWARD || pass == PASS_DV ? 1 : 2;
+    return pass == HOPPER_FORWARD || pass == HOPPER_DV ? 1 : 2;
 }
 
-/* What the backward passes know of a query. A record of zeros is harmless. */
-struct record {
+/* What the backward passes know of a query. All zeros stand for a query that sees no key. */
+struct bwd_stats {
     float offset; /* log2 of the softmax's denominator */
     float delta;  /* out . dout */
     float max;    /* the denominator again, in two parts, for when the offset is too large to be exact */
     float log2_sum;
 };
 
-#define RECORD_FLOATS 4
+#define BWD_STATS_FLOATS 4
 
-/* A box spans at most 256 elements, so a long step's records come in two. */
-KERNEL_INLINE int record_box_rows(const struct pass_shape *shape)
+/* A box spans at most 256 elements, so a long step's statistics come in two. */
+KERNEL_INLINE int bwd_stats_box_rows(const struct pass_shape *shape)
 {
-    return shape->step * RECORD_FLOATS <= 256 ? shape->step : shape->step / 2;
+    return shape->step * BWD_STATS_FLOATS <= 256 ? shape->step : shape->step / 2;
 }
 
 /* A block's shared memory, in bytes from its start. */
 struct pass_layout {
-    uint32_t own_tile_bytes, tile_bytes, records_bytes; /* of one tensor in one stage */
-    uint32_t own, streams[2], records, control, end;
+    uint32_t resident_bytes, tile_bytes, bwd_stats_bytes; /* of one tensor in one stage */
+    uint32_t resident, streams[2], bwd_stats, control, end;
 };
 
 #define CONTROL_BYTES 1024
 
-KERNEL_INLINE struct pass_layout pass_layout(enum pass pass, int dim)
+KERNEL_INLINE struct pass_layout pass_layout(enum hopper_pass pass, int dim)
 {
     const struct pass_shape *shape = pass_shape(pass, dim);
     struct pass_layout layout = {
-        .own_tile_bytes = shape->teams * TEAM_ROWS * dim * 2,
+        .resident_bytes = shape->warpgroups * WARPGROUP_ROWS * dim * 2,
         .tile_bytes = shape->step * dim * 2,
-        .records_bytes = pass_owns_keys(pass) ? shape->step * sizeof(struct record) : 0,
+        .bwd_stats_bytes = pass_keeps_keys(pass) ? shape->step * sizeof(struct bwd_stats) : 0,
     };
 
-    layout.streams[0] = layout.own + shape->own_stages * pass_own_tensors(pass) * layout.own_tile_bytes;
+    layout.streams[0] =
+        layout.resident + shape->resident_stages * pass_resident_tensors(pass) * layout.resident_bytes;
     layout.streams[1] = layout.streams[0] + shape->stages[0] * layout.tile_bytes;
-    layout.records = layout.streams[1] + shape->stages[1] * layout.tile_bytes;
-    layout.control = layout.records + shape->stages[0] * layout.records_bytes;
+    layout.bwd_stats = layout.streams[1] + shape->stages[1] * layout.tile_bytes;
+    layout.control = layout.bwd_stats + shape->stages[0] * layout.bwd_stats_bytes;
     layout.end = layout.control + CONTROL_BYTES;
     return layout;
 }
 
-/* The order of a pass's items. A line is one own head of one sequence, and an item is one block's worth of
- * its rows. Lines go in sections, whose streamed tensors stay in the L2 cache; within a section, all the
- * lines' longest items come first, so that the short ones fill the gaps at the end. */
-struct item_order {
-    uint32_t lines, line_items;
-    uint32_t section_lines;
+/* The order of a pass's work tiles. A batch head is one head of one sequence on the resident side, and a work
+ * tile is one block's worth of its rows. Batch heads go in sections, whose streamed tensors stay in the L2
+ * cache; within a section, the longest work tiles come first, so that the short ones fill the gaps at the
+ * end. */
+struct work_order {
+    uint32_t batch_heads, head_tiles;
+    uint32_t section_heads;
     uint32_t last_rows_first;
 };
 
-struct item_place {
+struct work_place {
     int32_t sequence, head, row;
 };
 
-KERNEL_INLINE struct item_place item_place(const struct item_order *order, uint32_t heads, int rows,
+KERNEL_INLINE struct work_place work_place(const struct work_order *order, uint32_t heads, int rows,
                                            uint32_t index)
 {
-    uint32_t first_line = index / (order->section_lines * order->line_items) * order->section_lines;
-    uint32_t lines = MIN(order->section_lines, order->lines - first_line);
-    uint32_t within = index - first_line * order->line_items;
-    uint32_t line = first_line + within % lines, rank = within / lines;
+    uint32_t first_head = index / (order->section_heads * order->head_tiles) * order->section_heads;
+    uint32_t batch_heads = MIN(order->section_heads, order->batch_heads - first_head);
+    uint32_t within = index - first_head * order->head_tiles;
+    uint32_t batch_head = first_head + within % batch_heads, rank = within / batch_heads;
 
-    return (struct item_place){
-        .sequence = (int32_t)(line / heads),
-        .head = (int32_t)(line % heads),
-        .row = (int32_t)(order->last_rows_first ? order->line_items - 1 - rank : rank) * rows,
+    return (struct work_place){
+        .sequence = (int32_t)(batch_head / heads),
+        .head = (int32_t)(batch_head % heads),
+        .row = (int32_t)(order->last_rows_first ? order->head_tiles - 1 - rank : rank) * rows,
     };
 }
 
-KERNEL_INLINE int32_t pass_own_length(enum pass pass, const struct span *span)
+KERNEL_INLINE int32_t pass_resident_length(enum hopper_pass pass, const struct span *span)
 {
-    return pass_owns_keys(pass) ? span->keys : span->queries;
+    return pass_keeps_keys(pass) ? span->keys : span->queries;
 }
 
-/* The streamed rows that meet any of these own rows. */
-KERNEL_INLINE struct range pass_reach(enum pass pass, const struct span *span, struct range own)
+/* The streamed rows that meet any of these resident rows. */
+KERNEL_INLINE struct range pass_reach(enum hopper_pass pass, const struct span *span, struct range resident)
 {
-    return pass_owns_keys(pass) ? span_queries_seeing(span, own) : span_keys_seen(span, own);
+    return pass_keeps_keys(pass) ? span_queries_seeing(span, resident) : span_keys_seen(span, resident);
 }
 
-/* An item that meets nothing still takes one step, all hidden, so that its zeros are written as any result
- * is. */
+/* A work tile that meets nothing still takes one step, all hidden, so that its zeros are written as any
+ * result is. */
 KERNEL_INLINE int32_t pass_tiles(struct range reach, int step)
 {
     return reach.end > reach.begin ? DIV_UP(reach.end - reach.begin, step) : 1;
 }
 
 enum pass_map {
-    MAP_OWN,                  /* two */
-    MAP_STREAM = MAP_OWN + 2, /* two */
-    MAP_RECORDS = MAP_STREAM + 2,
+    MAP_RESIDENT,                  /* two */
+    MAP_STREAM = MAP_RESIDENT + 2, /* two */
+    MAP_BWD_STATS = MAP_STREAM + 2,
     MAPS,
 };
 
 /* A tensor map's axes are (column, row, shift, head, batch), and the copy engine gives zeros for whatever
- * lies past the end of one. The records' map has their fields on the first axis along with the rows.
+ * lies past the end of one. The statistics' map has their fields on the first axis along with the rows.
  *
  * Packed sequences end anywhere, so they use the shift, whose stride is a row's, to end where the row axis
  * does:
@@ -168,17 +170,17 @@ enum pass_map {
 struct pass_arguments {
     _Alignas(64) unsigned char maps[MAPS][TENSOR_MAP_BYTES];
     struct job job;
-    struct view records; /* fp32 (batch, head, row), in the workspace */
-    struct item_order order;
-    uint32_t first_item, items; /* of this launch */
-    uint64_t counter;           /* deals the items, and is zero again at the end; 0: blocks take turns */
-    uint32_t plain;             /* a score is dot * scale, and the scale is positive and of ordinary size */
+    struct view bwd_stats; /* fp32 (batch, head, row), in the workspace */
+    struct work_order order;
+    uint32_t first_work, work_count; /* of this launch */
+    uint64_t counter;                /* blocks claim work tiles from it, and leave it zero; 0: round robin */
+    uint32_t plain; /* a score is dot * scale, and the scale is positive and of ordinary size */
 };
 
 /* The small kernels that come before a pass. */
 #define SMALL_THREADS 256
 #define SMALL_WARPS (SMALL_THREADS / 32)
-#define RECORD_LANES 8    /* that share a row */
+#define BWD_STATS_LANES 8 /* that share a row */
 #define VECTOR_ELEMENTS 8 /* of 16 bits, in one load or store */
 
 struct gather_arguments {
@@ -186,9 +188,9 @@ struct gather_arguments {
     struct view k, v; /* in the workspace */
 };
 
-struct records_arguments {
+struct bwd_stats_arguments {
     struct job job;
-    struct view records;
+    struct view bwd_stats;
     uint64_t counter;         /* to be set to zero */
     uint32_t sequences, rows; /* packed queries count as one sequence */
 };

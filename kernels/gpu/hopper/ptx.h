@@ -1,5 +1,5 @@
 /* The instructions of sm_90a that the kernels need, other than matrix products. They take shared memory by
- * 32-bit addresses. tests/hopper/model/ has a twin of this file for the host. */
+ * 32-bit addresses. tests/hopper/model/ has a version of this file for the host. */
 #pragma once
 
 #include "kernels/gpu/target.h"
@@ -47,12 +47,12 @@ KERNEL_INLINE uint32_t counter_advance(uint64_t address, uint32_t last)
 #define registers_take(count) __asm__ volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(count))
 
 /* One of the block's numbered barriers, which opens once `threads` have waited at it or passed it. */
-KERNEL_INLINE void gate_wait(int number, int threads)
+KERNEL_INLINE void named_barrier_wait(int number, int threads)
 {
     __asm__ volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
 }
 
-KERNEL_INLINE void gate_pass(int number, int threads)
+KERNEL_INLINE void named_barrier_arrive(int number, int threads)
 {
     __asm__ volatile("bar.arrive %0, %1;" ::"r"(number), "r"(threads) : "memory");
 }
@@ -63,7 +63,7 @@ KERNEL_INLINE void barrier_init(uint32_t barrier, uint32_t arrivals)
     __asm__ volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
 
-/* Shows the copy engine the barriers that this thread has made. */
+/* Makes the barriers that this thread has initialised visible to the copy engine. */
 KERNEL_INLINE void barrier_publish(void)
 {
     __asm__ volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
@@ -114,7 +114,7 @@ KERNEL_INLINE void tensor_prefetch(uint64_t map, const int32_t at[5])
                      "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]));
 }
 
-/* In this form, the assembler moves many bits into predicates at once. `bit` is a constant. */
+/* In this dim_class, the assembler moves many bits into predicates at once. `bit` is a constant. */
 KERNEL_INLINE float select_by_bit(uint32_t bits, int bit, float set, float clear)
 {
     float selected;

@@ -1,8 +1,8 @@
 /* The running softmax of a thread's two rows of scores.
  *
  * Weights are taken against a reference that need not be the row's maximum, so long as none grows too large.
- * A tile is first weighed against the reference as it stands. Only if its sum shows that this would not do is
- * the maximum found and the tile weighed again, so most tiles need no comparisons, no traffic between lanes
+ * A tile is first exponentiated with the current reference. Only if its sum passes a limit is the maximum
+ * found and the tile exponentiated again, so most tiles need no comparisons, no traffic between lanes
  * and no rescaling of what was summed before. A row's result does not depend on the other rows of its warp.
  */
 #pragma once
@@ -30,8 +30,8 @@ KERNEL_INLINE struct softmax softmax_empty(const struct pass_arguments *argument
     };
 }
 
-KERNEL_INLINE void softmax_weigh(const struct softmax *softmax, const float *scores, uint32_t *weights,
-                                 float sums[2])
+KERNEL_INLINE void softmax_exponentiate(const struct softmax *softmax, const float *scores, uint32_t *weights,
+                                        float sums[2])
 {
     float to_log2 = softmax->to_log * SCORE_LOG2E;
 
@@ -88,7 +88,8 @@ KERNEL_INLINE void softmax_raise(struct softmax *softmax, float *scores, const b
     }
 }
 
-/* Weighs a tile's scores, and keeps `out`, the sum over the tiles before, in step with the reference. */
+/* Turns a tile's scores into weights, and rescales `out`, the sum over earlier tiles, if the reference rises.
+ */
 KERNEL_INLINE void softmax_step(struct softmax *softmax, bool is_first, float *scores, uint32_t *weights,
                                 float *out)
 {
@@ -96,13 +97,13 @@ KERNEL_INLINE void softmax_step(struct softmax *softmax, bool is_first, float *s
     float sums[2] = {0}, factors[2];
 
     if (!UNLIKELY(is_first)) {
-        softmax_weigh(softmax, scores, weights, sums);
+        softmax_exponentiate(softmax, scores, weights, sums);
         over[0] = sums[0] > softmax->limit[0];
         over[1] = sums[1] > softmax->limit[1];
     }
     if (UNLIKELY(is_first || wave_any(over[0] || over[1]))) {
         softmax_raise(softmax, scores, over, factors);
-        softmax_weigh(softmax, scores, weights, sums);
+        softmax_exponentiate(softmax, scores, weights, sums);
         if (!is_first) {
             UNROLL
             for (int i = 0; i < DIM / 2; i++)

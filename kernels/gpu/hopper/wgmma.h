@@ -1,7 +1,7 @@
-/* A team's asynchronous matrix products, D[64][n] += A[64][16] B[16][n], for a module's ELEMENT type.
+/* A warpgroup's asynchronous matrix products, D[64][n] += A[64][16] B[16][n], for a module's ELEMENT type.
  *
- * Tiles are named by the descriptors of tile.h, and D is spread over the team as fragment.h draws it.
- * tests/hopper/model/ has a twin of this file for the host. */
+ * Tiles are named by the descriptors of tile.h, and D is spread over the warpgroup as fragment.h draws it.
+ * tests/hopper/model/ has a version of this file for the host. */
 #pragma once
 
 #include "kernels/gpu/hopper/ptx.h"
@@ -72,8 +72,8 @@ KERNEL_INLINE void wgmma_registers(int n, float *d, const uint32_t a[4], uint64_
     }
 }
 
-/* Products read and write registers behind the compiler's back. This keeps it from moving their other uses
- * across a fence or a wait. */
+/* The compiler does not know that products use registers asynchronously. This keeps it from moving their
+ * other uses across a fence or a wait. */
 KERNEL_INLINE void wgmma_pin(float *d, int n)
 {
     UNROLL

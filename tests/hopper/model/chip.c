@@ -11,7 +11,7 @@
 #define STACK_BYTES (32 * KIB)
 #define MAX_PRODUCTS 64 /* that a warp has in flight */
 #define MAX_COPIES 128
-#define GATES 16
+#define NAMED_BARRIERS 16
 #define BARRIER_SLOTS (228 * KIB / sizeof(uint64_t))
 #define PATIENCE 10000 /* turns without progress that count as a deadlock */
 
@@ -38,7 +38,7 @@ static struct block {
     struct warp warps[MAX_THREADS / LANES];
     struct {
         uint32_t arrived, openings;
-    } gates[GATES];
+    } named_barriers[NAMED_BARRIERS];
     struct barrier barriers[BARRIER_SLOTS];
     struct box_copy copies[MAX_COPIES];
     uint32_t copy_count, running, idle_turns;
@@ -82,15 +82,15 @@ const uint32_t *chip_share(uint32_t value)
     return warp->shared[number % 2];
 }
 
-void chip_gate(int number, int threads, bool waits)
+void chip_named_barrier(int number, int threads, bool waits)
 {
-    uint32_t openings = block.gates[number].openings;
+    uint32_t openings = block.named_barriers[number].openings;
 
-    if (++block.gates[number].arrived == (threads ? (uint32_t)threads : block.running)) {
-        block.gates[number].arrived = 0;
-        block.gates[number].openings++;
+    if (++block.named_barriers[number].arrived == (threads ? (uint32_t)threads : block.running)) {
+        block.named_barriers[number].arrived = 0;
+        block.named_barriers[number].openings++;
     }
-    WAIT_UNTIL(!waits || block.gates[number].openings != openings);
+    WAIT_UNTIL(!waits || block.named_barriers[number].openings != openings);
 }
 
 static struct barrier *barrier_at(uint32_t address)
@@ -139,7 +139,7 @@ void chip_barrier_wait(uint32_t barrier, uint32_t parity)
 
 void chip_encode_map(const struct gpu_tensor_map *map, unsigned char encoded[128])
 {
-    _Static_assert(sizeof *map <= 128, "a map is its own encoding");
+    _Static_assert(sizeof *map <= 128, "a map is stored unencoded");
     memcpy(encoded, map, sizeof *map);
 }
 

@@ -29,7 +29,7 @@ uint32_t chip_shared_address(const void *pointer);
 
 /* Every lane of the warp gives a value, and gets all 32. */
 const uint32_t *chip_share(uint32_t value);
-void chip_gate(int number, int threads, bool waits);
+void chip_named_barrier(int number, int threads, bool waits);
 
 void chip_barrier_init(uint32_t barrier, uint32_t arrivals);
 void chip_barrier_arrive(uint32_t barrier, uint32_t expected_bytes);

@@ -109,9 +109,9 @@ static float widen(uint32_t type, const void *element)
 
 static float tile_element(uint32_t type, uint64_t descriptor, uint32_t row, uint32_t column)
 {
-    uint32_t start = (descriptor & 0x3FFF) * 16, panel = (descriptor >> 16 & 0x3FFF) * 16;
+    uint32_t start = (descriptor & 0x3FFF) * 16, chunk = (descriptor >> 16 & 0x3FFF) * 16;
     uint32_t eight_rows = (descriptor >> 32 & 0x3FFF) * 16;
-    uint32_t address = start + column / 64 * panel + row / 8 * eight_rows + row % 8 * 128 + column % 64 * 2;
+    uint32_t address = start + column / 64 * chunk + row / 8 * eight_rows + row % 8 * 128 + column % 64 * 2;
 
     return widen(type, shared_at(swizzled(address), 2));
 }

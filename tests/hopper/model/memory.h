@@ -22,5 +22,5 @@ void memory_start_copy(const struct box_copy *copy);
 /* Returns how many bytes it wrote. */
 uint32_t memory_finish_copy(const struct box_copy *copy);
 
-/* The 16 rows of a product that belong to one of a team's four warps. */
+/* The 16 rows of a product that belong to one of a warpgroup's four warps. */
 void memory_multiply(const struct chip_product lanes[LANES], int warp);

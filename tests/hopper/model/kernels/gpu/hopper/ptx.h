@@ -9,8 +9,8 @@
 #define wave_exchange_bits(value, flip) wave_read(value, lane_index() ^ (flip))
 #define registers_give_up(count) (void)(count)
 #define registers_take(count) (void)(count)
-#define gate_wait(number, threads) chip_gate(number, threads, true)
-#define gate_pass(number, threads) chip_gate(number, threads, false)
+#define named_barrier_wait(number, threads) chip_named_barrier(number, threads, true)
+#define named_barrier_arrive(number, threads) chip_named_barrier(number, threads, false)
 #define barrier_init chip_barrier_init
 #define barrier_publish() (void)0
 #define barrier_arrive(barrier, condition) ((condition) ? chip_barrier_arrive(barrier, 0) : (void)0)

@@ -1,4 +1,4 @@
-/* target.h's words, on the model. */
+/* target.h's definitions, on the model. */
 #pragma once
 
 #include "tests/hopper/model/chip.h"
@@ -9,7 +9,7 @@
 
 #define thread_index() (chip_place.thread)
 #define block_index() (chip_place.block)
-#define block_barrier() chip_gate(0, 0, true)
+#define block_barrier() chip_named_barrier(0, 0, true)
 #define wave_read(value, lane) chip_share(value)[lane]
 #define wave_uniform(value) wave_read(value, 0)
 #define fast_exp2 __builtin_exp2f

@@ -1,4 +1,5 @@
-/* What comes before the backward passes: a record for each query, and from the records the sinks' gradient.
+/* What comes before the backward passes: the statistics for each query, and from the statistics the sinks'
+ * gradient.
  */
 #include "kernels/gpu/hopper/lanes.h"
 #include "kernels/gpu/hopper/pass.h"
@@ -19,8 +20,8 @@ KERNEL_INLINE float lane_delta(const struct job *job, int32_t sequence, int32_t 
     const GLOBAL uint16_t *dout = VIEW_AT(const uint16_t, &job->dout, sequence, head, row, 0);
     float sum = 0;
 
-    for (int column = (int)(thread_index() % RECORD_LANES) * VECTOR_ELEMENTS; column < (int)job->dim_v;
-         column += RECORD_LANES * VECTOR_ELEMENTS) {
+    for (int column = (int)(thread_index() % BWD_STATS_LANES) * VECTOR_ELEMENTS; column < (int)job->dim_v;
+         column += BWD_STATS_LANES * VECTOR_ELEMENTS) {
         u32x4 a = *(const GLOBAL u32x4 *)(out + column), b = *(const GLOBAL u32x4 *)(dout + column);
 
         sum = job->out.type == TYPE_BF16 ? words_dot(TYPE_BF16, a, b, sum) : words_dot(TYPE_FP16, a, b, sum);
@@ -28,13 +29,13 @@ KERNEL_INLINE float lane_delta(const struct job *job, int32_t sequence, int32_t 
     return sum;
 }
 
-/* Writes every row's record, whether a sequence claims the row or not: the offsets that say so may change
+/* Writes every row's statistics, whether a sequence claims the row or not: the offsets that say so may change
  * before the passes read them, and must not lead those to the workspace's old data. */
-KERNEL void hopper_records(const struct records_arguments arguments)
+KERNEL void hopper_bwd_stats(const struct bwd_stats_arguments arguments)
 {
     const struct job *job = &arguments.job;
     uint32_t heads = (uint32_t)job->heads, count = arguments.sequences * arguments.rows * heads;
-    uint32_t wanted = block_index() * (SMALL_THREADS / RECORD_LANES) + thread_index() / RECORD_LANES;
+    uint32_t wanted = block_index() * (SMALL_THREADS / BWD_STATS_LANES) + thread_index() / BWD_STATS_LANES;
     uint32_t index = MIN(wanted, count - 1);
     int32_t head = (int32_t)(index % heads), row = (int32_t)(index / heads % arguments.rows);
     int32_t sequence = (int32_t)(index / heads / arguments.rows);
@@ -42,19 +43,19 @@ KERNEL void hopper_records(const struct records_arguments arguments)
     float max = *VIEW_AT(const float, &job->stats.max, sequence, head, row, 0);
     float sum =
         view_is_present(&job->stats.sum) ? *VIEW_AT(const float, &job->stats.sum, sequence, head, row, 0) : 1;
-    float delta = wave_sum(lane_delta(job, sequence, head, row), RECORD_LANES);
+    float delta = wave_sum(lane_delta(job, sequence, head, row), BWD_STATS_LANES);
     float log2_sum = fast_log2(sum);
-    f32x4 record = {__builtin_fmaf(max, SCORE_LOG2E, log2_sum), delta, max, log2_sum};
+    f32x4 stats = {__builtin_fmaf(max, SCORE_LOG2E, log2_sum), delta, max, log2_sum};
 
     if (wanted == 0)
         *(GLOBAL uint32_t *)arguments.counter = 0;
-    if (wanted < count && thread_index() % RECORD_LANES == 0)
-        *(GLOBAL f32x4 *)VIEW_AT(float, &arguments.records, sequence, head, row, 0) =
-            max == -INFINITE ? (f32x4){0} : record;
+    if (wanted < count && thread_index() % BWD_STATS_LANES == 0)
+        *(GLOBAL f32x4 *)VIEW_AT(float, &arguments.bwd_stats, sequence, head, row, 0) =
+            max == -INFINITE ? (f32x4){0} : stats;
 }
 
 /* A block for each head. The sink takes its weight from the keys, so its gradient is -weight * delta. */
-KERNEL void hopper_sinks(const struct records_arguments arguments)
+KERNEL void hopper_sinks(const struct bwd_stats_arguments arguments)
 {
     const struct job *job = &arguments.job;
     SHARED float *warps = (SHARED float *)gpu_shared;
@@ -67,10 +68,10 @@ KERNEL void hopper_sinks(const struct records_arguments arguments)
 
         for (int32_t row = span.q_first + (int32_t)thread_index(); row < span.q_first + span.queries;
              row += SMALL_THREADS) {
-            struct record record =
-                *(GLOBAL struct record *)VIEW_AT(float, &arguments.records, sequence, head, row, 0);
+            struct bwd_stats stats =
+                *(GLOBAL struct bwd_stats *)VIEW_AT(float, &arguments.bwd_stats, sequence, head, row, 0);
 
-            sum -= fast_exp2((sink - record.max) * SCORE_LOG2E - record.log2_sum) * record.delta;
+            sum -= fast_exp2((sink - stats.max) * SCORE_LOG2E - stats.log2_sum) * stats.delta;
         }
     }
     warps[thread_index() / WAVE_LANES] = wave_sum(sum, WAVE_LANES);
