@@ -3,14 +3,15 @@
 #pragma once
 
 #include "daemon/engine/object.h"
+#include "daemon/engine/write_lock.h"
 #include "proto/handle.h"
 
 /* What one device holds of a buffer: the memory itself, or for a host buffer its pinning. */
 struct hold {
     struct memory *memory;
     struct charge charge;
-    bool is_decided;                /* pinning was tried */
-    const struct op_task *claimant; /* see claim.h */
+    bool is_decided; /* pinning was tried */
+    struct write_lock write_lock;
 };
 
 struct buffer {

@@ -23,13 +23,13 @@ static void flights_share_time(struct worker *worker)
         flight->device_ns += elapsed / worker->flying_count;
 }
 
-static enum room flights_room(const struct worker *worker)
+static enum capacity flights_room(const struct worker *worker)
 {
     unsigned urgent = 0;
 
     list_for_each (struct flight, flight, &worker->flying, link)
         urgent += flight->slice.urgent;
-    return scheduler_room(&worker->scheduler, worker->flying_count, urgent);
+    return scheduler_capacity(&worker->scheduler, worker->flying_count, urgent);
 }
 
 /* Drops the works that cannot start after all. */
@@ -40,10 +40,10 @@ static void flight_board(struct flight *flight)
 
     slice->count = 0;
     for (unsigned i = 0; i < count; i++) {
-        struct queue *queue = flight->queues[i];
+        struct queue *queue = CONTAINER_OF(flight->entries[i], struct queue, entry);
 
         if (op_task_board(queue_op(queue), count) == ATTND_OK) {
-            flight->queues[slice->count] = queue;
+            flight->entries[slice->count] = &queue->entry;
             slice->works[slice->count++] = slice->works[i];
         } else {
             queue_resume(queue);
@@ -56,7 +56,7 @@ bool flights_launch(struct worker *worker)
     struct flight *flight = list_first(&worker->grounded, struct flight, link);
 
     if (!flight || !scheduler_pick(&worker->scheduler, flights_room(worker), worker->now, &flight->slice,
-                                   flight->queues))
+                                   flight->entries))
         return false;
 
     worker->now = clock_ns();
@@ -92,8 +92,9 @@ static void flight_land(struct worker *worker, struct flight *flight)
     for (unsigned i = 0; i < slice->count && !worker_is_lost(worker); i++) {
         double part = ((double)slice->works[i]->cost_ns + 1) / total_cost;
 
-        op_task_bill(queue_op(flight->queues[i]), (uint64_t)((double)flight->device_ns * part));
-        queue_resume(flight->queues[i]);
+        op_task_bill(queue_op(CONTAINER_OF(flight->entries[i], struct queue, entry)),
+                     (uint64_t)((double)flight->device_ns * part));
+        queue_resume(CONTAINER_OF(flight->entries[i], struct queue, entry));
     }
 }
 

@@ -4,7 +4,7 @@
 #include "base/list.h"
 #include "daemon/device/work.h"
 
-struct queue;
+struct scheduler_entry;
 struct worker;
 
 #define FLIGHTS_MAX 8
@@ -12,7 +12,7 @@ struct worker;
 struct flight {
     struct list link;
     struct slice slice;
-    struct queue *queues[SLICE_MAX_WORKS];
+    struct scheduler_entry *entries[SLICE_MAX_WORKS];
     uint64_t launched_ns;
     uint64_t device_ns; /* its share of the time since: slices in flight together split it evenly */
 };

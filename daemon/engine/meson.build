@@ -4,7 +4,6 @@ engine_library = static_library(
     'account.c',
     'buffer.c',
     'cache.c',
-    'claim.c',
     'engine.c',
     'flight.c',
     'mailbox.c',

@@ -6,7 +6,6 @@
 #include "base/clock.h"
 #include "daemon/engine/buffer.h"
 #include "daemon/engine/cache.h"
-#include "daemon/engine/claim.h"
 #include "daemon/engine/prepared.h"
 #include "daemon/engine/queue.h"
 #include "daemon/engine/sequence.h"
@@ -162,7 +161,7 @@ uint64_t op_task_queued_ns(const struct op_task *task)
 static void op_task_usages(const struct op_task *task, struct usage *usages[USAGES])
 {
     usages[0] = &task->queue->usage;
-    usages[1] = &queue_share(task->queue)->usage;
+    usages[1] = &task->queue->entry.share->usage;
     usages[2] = &task->queue->worker->usage;
 }
 
@@ -207,6 +206,10 @@ static attnd_status op_task_pin(struct op_task *task)
 
         if (!extent->on_host)
             continue;
+        /* A device that pins no memory computes in the client's own. */
+        if (extent->access == (ACCESS_READ | ACCESS_WRITE) && task->queue->worker->device->ops->attach)
+            task->locks.locks[task->locks.count++] =
+                &buffer_of(task->buffers[i])->holds[task->queue->worker->index].write_lock;
 
         double bytes = type_size(job_view(&task->work.job, i)->type);
         for (size_t axis = 0; axis < ARRAY_SIZE(extent->shape); axis++)
@@ -241,7 +244,6 @@ static attnd_status op_task_prepare_next(struct op_task *task)
 
     if (!task->is_steered) {
         task->is_steered = true;
-        claim_plan(task);
         TRY(op_task_pin(task));
         TRY(steering_capture(task));
     }
@@ -290,7 +292,7 @@ void op_task_bill(struct op_task *task, uint64_t device_ns)
     struct usage *usages[USAGES];
 
     task->device_ns += device_ns;
-    scheduler_bill(task->queue, device_ns);
+    scheduler_bill(&task->queue->worker->scheduler, &task->queue->entry, device_ns);
     op_task_usages(task, usages);
     for (unsigned i = 0; i < USAGES; i++)
         counter_add(&usages[i]->device_ns, device_ns);
@@ -333,7 +335,7 @@ void op_task_end(struct op_task *task)
         return;
 
     op_task_release_current(task);
-    claim_drop(task);
+    write_locks_release(&task->locks);
     if (task->is_steered && task->task.sequence_count > 0)
         cache_settle(task);
     while (task->table_count > 0)

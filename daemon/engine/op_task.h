@@ -4,6 +4,7 @@
 #include "daemon/device/work.h"
 #include "daemon/engine/account.h"
 #include "daemon/engine/task.h"
+#include "daemon/engine/write_lock.h"
 
 #define OP_TASK_TABLES 5 /* q_offsets, k_offsets, k_lengths, k_first, pages */
 
@@ -20,9 +21,9 @@ struct op_task {
     /* One run, on the worker. */
     struct work *current; /* prepared by the device: `work`, or a copy of a page that must come first */
     bool is_scheduled;
-    bool is_launched;   /* `current` is */
-    bool is_steered;    /* its tables have been copied and checked */
-    uint64_t rewritten; /* a bit for each view whose buffer it must claim */
+    bool is_launched; /* `current` is */
+    bool is_steered;  /* its tables have been copied and checked */
+    struct write_locks locks;
     void *tables[OP_TASK_TABLES];
     unsigned table_count;
     struct charge table_bytes, scratch_bytes;

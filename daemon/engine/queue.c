@@ -12,8 +12,8 @@ static attnd_status queue_be_forgotten(struct task *release, struct worker *work
 {
     struct queue *queue = CONTAINER_OF(release, struct queue, object.release);
 
-    scheduler_forget(&worker->scheduler, queue);
-    queue->virtual_ns = 0;
+    scheduler_forget(&worker->scheduler, &queue->entry);
+    queue->entry.virtual_ns = 0;
     return ATTND_OK;
 }
 
@@ -22,7 +22,7 @@ static bool queue_let_go(struct object *object)
 {
     struct queue *queue = CONTAINER_OF(object, struct queue, object);
 
-    return queue->virtual_ns == 0 || object_post_release(object, queue->worker, queue_be_forgotten);
+    return queue->entry.virtual_ns == 0 || object_post_release(object, queue->worker, queue_be_forgotten);
 }
 
 static void queue_free(struct object *object)
@@ -42,19 +42,19 @@ attnd_status queue_new(struct worker *worker, struct account *account, bool is_i
     TRY(object_new(worker->engine, account, &type, sizeof *made, (void **)&made, error));
     made->wire.id = made->object.id;
     made->worker = worker;
-    made->is_interactive = is_interactive;
+    made->entry = (struct scheduler_entry){
+        .id = made->object.id,
+        .account = account,
+        .share = &account->shares[worker->index],
+        .is_interactive = is_interactive,
+    };
     made->client = *client;
     list_init(&made->tasks);
     list_init(&made->link);
-    list_init(&made->ready_link);
+    list_init(&made->entry.link);
     worker->queue_count++;
     *queue = made;
     return ATTND_OK;
-}
-
-struct share *queue_share(const struct queue *queue)
-{
-    return &queue->object.account->shares[queue->worker->index];
 }
 
 struct op_task *queue_op(const struct queue *queue)
@@ -116,11 +116,20 @@ static void queue_end_task(struct queue *queue, struct task *task)
     if (list_is_empty(&queue->tasks))
         list_remove(&queue->link);
     if (op && op->is_scheduled)
-        scheduler_leave(queue, queue->worker->now);
+        scheduler_leave(&queue->worker->scheduler, &queue->entry, queue->worker->now);
     if (op)
         op_task_end(op);
     else
         worker_finish(queue->worker, task);
+}
+
+/* The queue's entry, brought up to date with the work that its op needs a slice for. */
+static struct scheduler_entry *queue_entry(struct queue *queue, struct op_task *op)
+{
+    queue->entry.work = op->current;
+    queue->entry.batch_key = op->current->profile || op->is_launched ? 0 : op->current->batch_key;
+    queue->entry.locks = &op->locks;
+    return &queue->entry;
 }
 
 /* Runs tasks until one needs the device, or none is left. */
@@ -139,7 +148,7 @@ static void queue_advance(struct queue *queue)
                 task->run(task, worker);
             } else if (op_task_advance(op)) {
                 op->is_scheduled = true;
-                scheduler_enter(&worker->scheduler, queue);
+                scheduler_enter(&worker->scheduler, queue_entry(queue, op));
                 return;
             }
         }
@@ -170,7 +179,7 @@ void queue_resume(struct queue *queue)
     struct task *task = &op->task;
 
     if (op_task_advance(op) && !task_should_end(task, queue->worker->now)) {
-        scheduler_return(&queue->worker->scheduler, queue);
+        scheduler_return(&queue->worker->scheduler, queue_entry(queue, op));
         if (task->deadline_ns)
             queue->worker->sweep_at = MIN(queue->worker->sweep_at, task->deadline_ns);
         return;
@@ -186,7 +195,7 @@ uint64_t queue_sweep(struct queue *queue)
     list_for_each_safe (struct task, task, &queue->tasks, link) {
         struct op_task *op = op_task_of(task);
 
-        if (op && op->is_scheduled && list_is_empty(&queue->ready_link))
+        if (op && op->is_scheduled && list_is_empty(&queue->entry.link))
             continue;
         if (task_should_end(task, queue->worker->now))
             queue_end_task(queue, task);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "daemon/engine/object.h"
+#include "daemon/engine/scheduler.h"
 #include "daemon/engine/trace.h"
 #include "proto/handle.h"
 
@@ -10,15 +11,13 @@ struct queue {
     struct object object;
     attnd_queue wire;
     struct worker *worker;
-    bool is_interactive;
     struct client_label client;
     struct usage usage;
 
     /* The worker's. */
     struct list tasks;
-    struct list link;       /* in the worker's queues, while it has tasks */
-    struct list ready_link; /* in the scheduler's, while its first task waits for a turn on the device */
-    uint64_t virtual_ns;    /* its device time, as compared with its user's other queues */
+    struct list link; /* in the worker's queues, while it has tasks */
+    struct scheduler_entry entry;
 };
 
 static inline struct queue *queue_of(attnd_queue *wire)
@@ -30,8 +29,6 @@ attnd_status queue_new(struct worker *worker, struct account *account, bool is_i
                        const struct client_label *client, struct queue **queue, attnd_error *error);
 
 /* The rest run on the worker. */
-
-struct share *queue_share(const struct queue *queue);
 
 /* The first task, when it is known to be an op. */
 struct op_task *queue_op(const struct queue *queue);

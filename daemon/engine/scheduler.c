@@ -1,12 +1,8 @@
 #include "daemon/engine/scheduler.h"
 
 #include "base/clock.h"
-#include "daemon/engine/claim.h"
-#include "daemon/engine/op_task.h"
-#include "daemon/engine/queue.h"
-#include "daemon/engine/worker.h"
 
-/* A slice when nobody is in a hurry. It bounds the wait of the first op that is, and of a cancellation. */
+/* A slice when no short op is expected. It bounds the wait of the first that comes, and of a cancellation. */
 #define LONG_SLICE_NS (20 * NS_PER_MS)
 
 /* A client that has sent a short op will send more. For this long, others' slices are no longer than it was.
@@ -38,49 +34,46 @@ static void limit_credit(uint64_t *virtual_ns, uint64_t clock)
         *virtual_ns = clock - CREDIT_NS;
 }
 
-void scheduler_enter(struct scheduler *scheduler, struct queue *queue)
+void scheduler_enter(struct scheduler *scheduler, struct scheduler_entry *entry)
 {
-    struct share *share = queue_share(queue);
+    struct share *share = entry->share;
 
     if (list_is_empty(&share->link))
         list_append(&scheduler->competitors, &share->link);
     scheduler->busy_queues++;
     if (share->busy_queues++ == 0)
         share->burst_ns = 0;
-    limit_credit(&queue->virtual_ns, share->queue_clock);
-    scheduler_return(scheduler, queue);
+    limit_credit(&entry->virtual_ns, share->queue_clock);
+    scheduler_return(scheduler, entry);
 }
 
-void scheduler_return(struct scheduler *scheduler, struct queue *queue)
+void scheduler_return(struct scheduler *scheduler, struct scheduler_entry *entry)
 {
-    list_append(&scheduler->ready, &queue->ready_link);
+    list_append(&scheduler->ready, &entry->link);
 }
 
-void scheduler_leave(struct queue *queue, uint64_t now)
+void scheduler_leave(struct scheduler *scheduler, struct scheduler_entry *entry, uint64_t now)
 {
-    struct share *share = queue_share(queue);
+    struct share *share = entry->share;
 
-    list_remove(&queue->ready_link);
-    queue->worker->scheduler.busy_queues--;
+    list_remove(&entry->link);
+    scheduler->busy_queues--;
     share->busy_queues--;
     share->idle_since = now;
 }
 
-static bool queue_is_short(const struct scheduler *scheduler, const struct queue *queue)
+static bool entry_is_short(const struct scheduler *scheduler, const struct scheduler_entry *entry)
 {
-    return queue_op(queue)->current->cost_ns <= scheduler->info->slice_ns;
+    return entry->work->cost_ns <= scheduler->info->slice_ns;
 }
 
-void scheduler_bill(struct queue *queue, uint64_t device_ns)
+void scheduler_bill(struct scheduler *scheduler, struct scheduler_entry *entry, uint64_t device_ns)
 {
-    struct scheduler *scheduler = &queue->worker->scheduler;
-
-    if (queue_is_short(scheduler, queue))
+    if (entry_is_short(scheduler, entry))
         scheduler->yield_left_ns -= MIN(scheduler->yield_left_ns, device_ns);
-    queue_share(queue)->burst_ns += device_ns;
-    queue_share(queue)->virtual_ns +=
-        device_ns * WEIGHT_DEFAULT / counter_get(&queue->object.account->weight);
-    queue->virtual_ns += queue->is_interactive ? device_ns / INTERACTIVE_DISCOUNT : device_ns;
+    entry->share->burst_ns += device_ns;
+    entry->share->virtual_ns += device_ns * WEIGHT_DEFAULT / counter_get(&entry->account->weight);
+    entry->virtual_ns += entry->is_interactive ? device_ns / INTERACTIVE_DISCOUNT : device_ns;
 }
 
 /* The least virtual time among those who want the device. A user who waits for each result before sending the
@@ -101,59 +94,61 @@ static uint64_t scheduler_floor(struct scheduler *scheduler, uint64_t now)
     return floor;
 }
 
-static int64_t user_rank(const struct queue *queue)
+static int64_t user_rank(const struct scheduler_entry *entry)
 {
-    return (int64_t)(queue_share(queue)->virtual_ns - (queue->is_interactive ? INTERACTIVE_LEAD_NS : 0));
+    return (int64_t)(entry->share->virtual_ns - (entry->is_interactive ? INTERACTIVE_LEAD_NS : 0));
 }
 
-static int64_t queue_rank(const struct queue *queue)
+static int64_t entry_rank(const struct scheduler_entry *entry)
 {
-    return (int64_t)(queue->virtual_ns - (queue->is_interactive ? INTERACTIVE_LEAD_NS : 0));
+    return (int64_t)(entry->virtual_ns - (entry->is_interactive ? INTERACTIVE_LEAD_NS : 0));
 }
 
-static bool queue_precedes(const struct queue *a, const struct queue *b)
+static bool entry_precedes(const struct scheduler_entry *a, const struct scheduler_entry *b)
 {
-    return queue_share(a) == queue_share(b) ? queue_rank(a) < queue_rank(b) : user_rank(a) < user_rank(b);
+    return a->share == b->share ? entry_rank(a) < entry_rank(b) : user_rank(a) < user_rank(b);
 }
 
 /* A user who is ahead gets the device only when it would otherwise be idle, and then briefly and alone. */
-static bool queue_is_ahead(const struct scheduler *scheduler, const struct queue *queue, uint64_t floor)
+static bool entry_is_ahead(const struct scheduler *scheduler, const struct scheduler_entry *entry,
+                           uint64_t floor)
 {
-    return user_rank(queue) > (int64_t)(floor + scheduler->info->slice_ns);
+    return user_rank(entry) > (int64_t)(floor + scheduler->info->slice_ns);
 }
 
-static bool queue_is_urgent(const struct scheduler *scheduler, const struct queue *queue)
+static bool entry_is_urgent(const struct scheduler *scheduler, const struct scheduler_entry *entry)
 {
-    return queue->is_interactive || queue_is_short(scheduler, queue);
+    return entry->is_interactive || entry_is_short(scheduler, entry);
 }
 
 /* An idle device waits a moment for a user who is behind and whose results have just gone out, rather than
  * start a slice that would keep that user waiting again. A long op is held back only for a batch: single
  * steps can pass it. */
-static bool scheduler_awaits_another(const struct scheduler *scheduler, const struct queue *lead,
+static bool scheduler_awaits_another(const struct scheduler *scheduler, const struct scheduler_entry *lead,
                                      uint64_t now)
 {
     uint64_t wait_ns = scheduler->info->slice_ns / 16;
-    uint64_t worth_ns = queue_is_short(scheduler, lead) ? wait_ns / 2 : 4 * wait_ns;
+    uint64_t worth_ns = entry_is_short(scheduler, lead) ? wait_ns / 2 : 4 * wait_ns;
 
     list_for_each (struct share, share, &scheduler->competitors, link)
         if (share->busy_queues == 0 && now - share->idle_since < wait_ns && share->burst_ns >= worth_ns &&
-            queue_is_ahead(scheduler, lead, share->virtual_ns))
+            entry_is_ahead(scheduler, lead, share->virtual_ns))
             return true;
     return false;
 }
 
-static struct queue *scheduler_find_lead(struct scheduler *scheduler, enum room room, uint64_t floor)
+static struct scheduler_entry *scheduler_find_lead(struct scheduler *scheduler, enum capacity capacity,
+                                                   uint64_t floor)
 {
-    struct queue *lead = NULL;
+    struct scheduler_entry *lead = NULL;
 
-    list_for_each (struct queue, queue, &scheduler->ready, ready_link) {
-        if (room != ROOM_IDLE && queue_is_ahead(scheduler, queue, floor))
+    list_for_each (struct scheduler_entry, entry, &scheduler->ready, link) {
+        if (capacity != CAPACITY_IDLE && entry_is_ahead(scheduler, entry, floor))
             continue;
-        if (room == ROOM_URGENT_ONLY && !queue_is_urgent(scheduler, queue))
+        if (capacity == CAPACITY_URGENT_ONLY && !entry_is_urgent(scheduler, entry))
             continue;
-        if ((!lead || queue_precedes(queue, lead)) && !claim_must_wait(queue_op(queue)))
-            lead = queue;
+        if ((!lead || entry_precedes(entry, lead)) && write_locks_are_available(entry->locks))
+            lead = entry;
     }
     return lead;
 }
@@ -163,10 +158,10 @@ static uint64_t recent_cost(const struct recent_op *op, uint64_t now)
     return now < op->until ? op->cost_ns : LONG_SLICE_NS;
 }
 
-static void scheduler_remember(struct scheduler *scheduler, const struct queue *queue, uint64_t now)
+static void scheduler_remember(struct scheduler *scheduler, const struct scheduler_entry *entry, uint64_t now)
 {
     struct recent_op *shortest = scheduler->shortest;
-    uint64_t id = queue->object.id, cost_ns = queue->is_interactive ? 0 : queue_op(queue)->current->cost_ns;
+    uint64_t id = entry->id, cost_ns = entry->is_interactive ? 0 : entry->work->cost_ns;
     bool is_second =
         shortest[0].queue_id != id &&
         (shortest[1].queue_id == id || recent_cost(&shortest[1], now) >= recent_cost(&shortest[0], now));
@@ -177,98 +172,90 @@ static void scheduler_remember(struct scheduler *scheduler, const struct queue *
         shortest[is_second] = (struct recent_op){id, cost_ns, now + MEMORY_NS};
 }
 
-void scheduler_forget(struct scheduler *scheduler, const struct queue *queue)
+void scheduler_forget(struct scheduler *scheduler, const struct scheduler_entry *entry)
 {
     for (size_t i = 0; i < ARRAY_SIZE(scheduler->shortest); i++)
-        if (scheduler->shortest[i].queue_id == queue->object.id)
+        if (scheduler->shortest[i].queue_id == entry->id)
             scheduler->shortest[i].until = 0;
 }
 
-static uint64_t scheduler_budget(const struct scheduler *scheduler, const struct queue *lead, uint64_t floor,
-                                 uint64_t now)
+static uint64_t scheduler_budget(const struct scheduler *scheduler, const struct scheduler_entry *lead,
+                                 uint64_t floor, uint64_t now)
 {
-    uint64_t budget_ns = queue_is_ahead(scheduler, lead, floor) ? scheduler->info->slice_ns : LONG_SLICE_NS;
+    uint64_t budget_ns = entry_is_ahead(scheduler, lead, floor) ? scheduler->info->slice_ns : LONG_SLICE_NS;
 
     for (size_t i = 0; i < ARRAY_SIZE(scheduler->shortest); i++)
-        if (scheduler->shortest[i].queue_id != lead->object.id)
+        if (scheduler->shortest[i].queue_id != lead->id)
             budget_ns = MIN(budget_ns, recent_cost(&scheduler->shortest[i], now));
     return budget_ns;
 }
 
-static void scheduler_take(struct scheduler *scheduler, struct queue *queue, uint64_t now,
-                           struct slice *slice, struct queue **queues)
+static void scheduler_take(struct scheduler *scheduler, struct scheduler_entry *entry, uint64_t now,
+                           struct slice *slice, struct scheduler_entry **entries)
 {
-    list_remove(&queue->ready_link);
-    claim_take(queue_op(queue));
-    queues[slice->count] = queue;
-    slice->works[slice->count++] = queue_op(queue)->current;
-    slice->urgent |= queue_is_urgent(scheduler, queue);
-    scheduler_remember(scheduler, queue, now);
+    list_remove(&entry->link);
+    write_locks_take(entry->locks);
+    entries[slice->count] = entry;
+    slice->works[slice->count++] = entry->work;
+    slice->urgent |= entry_is_urgent(scheduler, entry);
+    scheduler_remember(scheduler, entry, now);
 }
 
-static bool queue_can_batch(const struct queue *queue)
-{
-    const struct op_task *op = queue_op(queue);
-
-    return op->current->batch_key && !op->current->profile && !op->is_launched;
-}
-
-/* Only what is waiting already: a lone op never waits for company. The busy queues are spread over as many
- * slices as the device takes at once, or it would idle while one batch of them all is answered and sent
- * again. */
-static void scheduler_add_riders(struct scheduler *scheduler, uint64_t floor, uint64_t now,
-                                 struct slice *slice, struct queue **queues)
+/* Only what is waiting already: a lone op never waits for others to join it. The busy queues are spread over
+ * as many slices as the device takes at once, or it would idle while one batch of them all is answered and
+ * sent again. */
+static void scheduler_fill_batch(struct scheduler *scheduler, uint64_t floor, uint64_t now,
+                                 struct slice *slice, struct scheduler_entry **entries)
 {
     uint64_t key = slice->works[0]->batch_key, cost_ns = slice->works[0]->cost_ns;
     unsigned most = MIN(DIV_UP(scheduler->busy_queues, scheduler->info->depth), SLICE_MAX_WORKS);
 
-    list_for_each_safe (struct queue, queue, &scheduler->ready, ready_link) {
-        const struct work *work = queue_op(queue)->current;
-
+    list_for_each_safe (struct scheduler_entry, entry, &scheduler->ready, link) {
         if (slice->count >= most)
             return;
-        if (work->batch_key != key || !queue_can_batch(queue) || queue_is_ahead(scheduler, queue, floor) ||
-            cost_ns + work->cost_ns > scheduler->info->slice_ns || claim_must_wait(queue_op(queue)))
+        if (entry->batch_key != key || entry_is_ahead(scheduler, entry, floor) ||
+            cost_ns + entry->work->cost_ns > scheduler->info->slice_ns ||
+            !write_locks_are_available(entry->locks))
             continue;
-        cost_ns += work->cost_ns;
-        scheduler_take(scheduler, queue, now, slice, queues);
+        cost_ns += entry->work->cost_ns;
+        scheduler_take(scheduler, entry, now, slice, entries);
     }
 }
 
-enum room scheduler_room(const struct scheduler *scheduler, unsigned in_flight, unsigned urgent)
+enum capacity scheduler_capacity(const struct scheduler *scheduler, unsigned in_flight, unsigned urgent)
 {
     unsigned depth = scheduler->info->depth;
 
     if (in_flight > urgent && scheduler->yield_left_ns == 0)
-        return ROOM_NONE;
+        return CAPACITY_NONE;
     if (in_flight < depth)
-        return in_flight == 0 ? ROOM_IDLE : ROOM_BESIDE;
-    return in_flight == depth && depth > 1 && urgent == 0 ? ROOM_URGENT_ONLY : ROOM_NONE;
+        return in_flight == 0 ? CAPACITY_IDLE : CAPACITY_BESIDE;
+    return in_flight == depth && depth > 1 && urgent == 0 ? CAPACITY_URGENT_ONLY : CAPACITY_NONE;
 }
 
-bool scheduler_pick(struct scheduler *scheduler, enum room room, uint64_t now, struct slice *slice,
-                    struct queue *queues[SLICE_MAX_WORKS])
+bool scheduler_pick(struct scheduler *scheduler, enum capacity capacity, uint64_t now, struct slice *slice,
+                    struct scheduler_entry *entries[SLICE_MAX_WORKS])
 {
-    if (room == ROOM_NONE || list_is_empty(&scheduler->ready))
+    if (capacity == CAPACITY_NONE || list_is_empty(&scheduler->ready))
         return false;
 
     uint64_t floor = scheduler_floor(scheduler, now);
-    struct queue *lead = scheduler_find_lead(scheduler, room, floor);
+    struct scheduler_entry *lead = scheduler_find_lead(scheduler, capacity, floor);
     if (!lead || scheduler_awaits_another(scheduler, lead, now))
         return false;
 
-    struct share *share = queue_share(lead);
+    struct share *share = lead->share;
 
     scheduler->clock = MAX(scheduler->clock, share->virtual_ns);
-    share->queue_clock = (uint64_t)MAX((int64_t)share->queue_clock, queue_rank(lead));
+    share->queue_clock = (uint64_t)MAX((int64_t)share->queue_clock, entry_rank(lead));
     slice->count = 0;
     slice->urgent = false;
     slice->state = NULL;
     slice->budget_ns = scheduler_budget(scheduler, lead, floor, now);
-    scheduler_take(scheduler, lead, now, slice, queues);
+    scheduler_take(scheduler, lead, now, slice, entries);
     if (!slice->urgent)
         scheduler->yield_left_ns = slice->budget_ns / YIELD_DIVISOR;
-    if (queue_can_batch(lead))
-        scheduler_add_riders(scheduler, floor, now, slice, queues);
+    if (lead->batch_key)
+        scheduler_fill_batch(scheduler, floor, now, slice, entries);
     return true;
 }

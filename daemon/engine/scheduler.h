@@ -1,18 +1,33 @@
-/* The scheduler decides whose op goes to a device next, with whom, and for how long. It belongs to the
+/* The scheduler decides whose op goes to a device next, in which batch, and for how long. It belongs to the
  * device's worker.
  *
  * Users share the device by weight, and a user's queues share that user's part. Both levels keep virtual
  * time: device time received so far, scaled by weight. Whoever has the least goes first. */
 #pragma once
 
-#include "base/list.h"
 #include "daemon/device/device.h"
+#include "daemon/engine/account.h"
+#include "daemon/engine/write_lock.h"
 
-struct queue;
+/* What the scheduler knows of one queue, which embeds it. */
+struct scheduler_entry {
+    uint64_t id;
+    const struct account *account;
+    struct share *share; /* the account's, on this device */
+    bool is_interactive;
+
+    /* Of the queue's first op. The queue sets them before the entry enters or returns. */
+    struct work *work;
+    uint64_t batch_key; /* 0: its next slice cannot be shared */
+    struct write_locks *locks;
+
+    struct list link;    /* in the ready entries, while it waits for a slice */
+    uint64_t virtual_ns; /* its device time, as compared with its user's other queues */
+};
 
 struct scheduler {
     const struct device_info *info;
-    struct list ready;       /* queues whose first task waits for a turn */
+    struct list ready;       /* entries that wait for a slice */
     struct list competitors; /* shares that are busy, or were a moment ago */
     uint64_t clock;          /* how far the shares' virtual times have come */
     unsigned busy_queues;
@@ -25,30 +40,30 @@ struct scheduler {
     uint64_t yield_left_ns; /* how much more the last long op's slice gives up to short ops that pass it */
 };
 
-/* What the device has room for. */
-enum room {
-    ROOM_IDLE,   /* anything */
-    ROOM_BESIDE, /* another slice beside those in flight */
-    ROOM_URGENT_ONLY,
-    ROOM_NONE,
+/* What more the device can take. */
+enum capacity {
+    CAPACITY_IDLE,   /* anything */
+    CAPACITY_BESIDE, /* another slice beside those in flight */
+    CAPACITY_URGENT_ONLY,
+    CAPACITY_NONE,
 };
 
 void scheduler_init(struct scheduler *scheduler, const struct device_info *info);
 
-/* A queue enters with an op that is ready, returns after each slice that did not finish it, and leaves. */
-void scheduler_enter(struct scheduler *scheduler, struct queue *queue);
-void scheduler_return(struct scheduler *scheduler, struct queue *queue);
-void scheduler_leave(struct queue *queue, uint64_t now);
+/* An entry enters with an op that is ready, returns after each slice that did not finish it, and leaves. */
+void scheduler_enter(struct scheduler *scheduler, struct scheduler_entry *entry);
+void scheduler_return(struct scheduler *scheduler, struct scheduler_entry *entry);
+void scheduler_leave(struct scheduler *scheduler, struct scheduler_entry *entry, uint64_t now);
 
 /* Given how many slices are in flight, and how many of them are urgent. */
-enum room scheduler_room(const struct scheduler *scheduler, unsigned in_flight, unsigned urgent);
+enum capacity scheduler_capacity(const struct scheduler *scheduler, unsigned in_flight, unsigned urgent);
 
-/* Fills a slice, and `queues` with the queue of each of its works. False if nothing should be launched now.
+/* Fills a slice, and `entries` with the entry of each of its works. False if nothing should be launched now.
  */
-bool scheduler_pick(struct scheduler *scheduler, enum room room, uint64_t now, struct slice *slice,
-                    struct queue *queues[SLICE_MAX_WORKS]);
+bool scheduler_pick(struct scheduler *scheduler, enum capacity capacity, uint64_t now, struct slice *slice,
+                    struct scheduler_entry *entries[SLICE_MAX_WORKS]);
 
-/* For a queue that is being freed: nobody need make way for its ops any more. */
-void scheduler_forget(struct scheduler *scheduler, const struct queue *queue);
+void scheduler_bill(struct scheduler *scheduler, struct scheduler_entry *entry, uint64_t device_ns);
 
-void scheduler_bill(struct queue *queue, uint64_t device_ns);
+/* For a queue that is being freed: slices need no longer be kept short for its ops. */
+void scheduler_forget(struct scheduler *scheduler, const struct scheduler_entry *entry);

@@ -1,9 +1,7 @@
 /* The scheduler against a simulated device and clients, on a clock of its own, so that shares of time can be
  * asserted exactly. The device splits its speed evenly between the slices in flight, as the worker bills it.
  */
-#include "daemon/engine/op_task.h"
-#include "daemon/engine/queue.h"
-#include "daemon/engine/worker.h"
+#include "daemon/engine/scheduler.h"
 #include "tests/support/harness.h"
 
 #define SLICE_NS (300 * NS_PER_US)
@@ -15,8 +13,8 @@
 
 /* It waits for each op, and sends the next a round trip later. */
 struct client {
-    struct queue queue;
-    struct op_task *op;
+    struct scheduler_entry entry;
+    struct work work;
     uint64_t cost_ns, left_ns;
     uint64_t pause_ns; /* between ops, beyond the round trip */
     uint64_t sends_at; /* CLOCK_NEVER while its op is in the daemon */
@@ -25,12 +23,13 @@ struct client {
 
 struct running {
     struct slice slice;
-    struct queue *queues[SLICE_MAX_WORKS];
+    struct scheduler_entry *entries[SLICE_MAX_WORKS];
     int64_t left_ns;
 };
 
 static struct device_info info = {.slice_ns = SLICE_NS};
-static struct worker worker;
+static struct scheduler scheduler;
+static struct write_locks no_locks;
 static struct account users[2];
 static struct client clients[MOST_CLIENTS];
 static struct running running[GPU_DEPTH + 1];
@@ -40,7 +39,7 @@ static uint64_t now = NS_PER_S;
 static void start(unsigned depth)
 {
     info.depth = depth;
-    scheduler_init(&worker.scheduler, &info);
+    scheduler_init(&scheduler, &info);
     for (uid_t uid = 0; uid < 2; uid++)
         account_init(&users[uid], uid, NULL);
 }
@@ -50,57 +49,58 @@ static struct client *add_clients(unsigned user, unsigned count, uint64_t cost_n
     for (; count > 0; count--) {
         struct client *client = &clients[client_count++];
 
-        client->queue.object = (struct object){.account = &users[user], .id = client_count};
-        client->queue.worker = &worker;
-        client->op = calloc(1, sizeof *client->op);
-        ck_assert_ptr_nonnull(client->op);
-        client->op->current = &client->op->work;
-        client->op->work.cost_ns = client->cost_ns = cost_ns;
-        client->op->work.batch_key = cost_ns <= SLICE_NS;
-        list_init(&client->queue.tasks);
-        list_append(&client->queue.tasks, &client->op->task.link);
+        client->entry = (struct scheduler_entry){
+            .id = client_count,
+            .account = &users[user],
+            .share = users[user].shares,
+            .work = &client->work,
+            .locks = &no_locks,
+        };
+        client->work.cost_ns = client->cost_ns = cost_ns;
+        client->work.batch_key = cost_ns <= SLICE_NS;
     }
     return &clients[client_count - 1];
 }
 
-static uint64_t part_ns(const struct running *flight, unsigned index)
+static uint64_t part_ns(const struct running *dispatch, unsigned index)
 {
-    return MIN(CONTAINER_OF(flight->queues[index], struct client, queue)->left_ns, flight->slice.budget_ns);
+    return MIN(CONTAINER_OF(dispatch->entries[index], struct client, entry)->left_ns,
+               dispatch->slice.budget_ns);
 }
 
 static bool launch(void)
 {
-    struct running *flight = &running[running_count];
+    struct running *dispatch = &running[running_count];
     unsigned urgent = 0;
 
     for (unsigned i = 0; i < running_count; i++)
         urgent += running[i].slice.urgent;
-    if (!scheduler_pick(&worker.scheduler, scheduler_room(&worker.scheduler, running_count, urgent), now,
-                        &flight->slice, flight->queues))
+    if (!scheduler_pick(&scheduler, scheduler_capacity(&scheduler, running_count, urgent), now,
+                        &dispatch->slice, dispatch->entries))
         return false;
-    flight->left_ns = 0;
-    for (unsigned i = 0; i < flight->slice.count; i++)
-        flight->left_ns += (int64_t)part_ns(flight, i);
-    largest_batch = MAX(largest_batch, flight->slice.count);
+    dispatch->left_ns = 0;
+    for (unsigned i = 0; i < dispatch->slice.count; i++)
+        dispatch->left_ns += (int64_t)part_ns(dispatch, i);
+    largest_batch = MAX(largest_batch, dispatch->slice.count);
     running_count++;
     return true;
 }
 
-static void land(const struct running *flight)
+static void complete(const struct running *dispatch)
 {
-    for (unsigned i = 0; i < flight->slice.count; i++) {
-        struct client *client = CONTAINER_OF(flight->queues[i], struct client, queue);
-        uint64_t spent = part_ns(flight, i);
+    for (unsigned i = 0; i < dispatch->slice.count; i++) {
+        struct client *client = CONTAINER_OF(dispatch->entries[i], struct client, entry);
+        uint64_t spent = part_ns(dispatch, i);
 
-        scheduler_bill(&client->queue, spent);
+        scheduler_bill(&scheduler, &client->entry, spent);
         client->device_ns += spent;
         client->left_ns -= spent;
-        client->op->is_launched = client->left_ns > 0;
+        client->entry.batch_key = 0;
         if (client->left_ns > 0) {
-            scheduler_return(&worker.scheduler, &client->queue);
+            scheduler_return(&scheduler, &client->entry);
             continue;
         }
-        scheduler_leave(&client->queue, now);
+        scheduler_leave(&scheduler, &client->entry, now);
         client->worst_latency_ns = MAX(client->worst_latency_ns, now - client->sent_at);
         client->sends_at = now + ROUND_TRIP_NS + client->pause_ns;
     }
@@ -114,7 +114,8 @@ static void tick(void)
         client->sends_at = CLOCK_NEVER;
         client->sent_at = now;
         client->left_ns = client->cost_ns;
-        scheduler_enter(&worker.scheduler, &client->queue);
+        client->entry.batch_key = client->work.batch_key;
+        scheduler_enter(&scheduler, &client->entry);
     }
     while (launch())
         continue;
@@ -123,7 +124,7 @@ static void tick(void)
         running[i].left_ns -= (int64_t)(TICK_NS / running_count);
     for (unsigned i = running_count; i-- > 0;) {
         if (running[i].left_ns <= 0) {
-            land(&running[i]);
+            complete(&running[i]);
             running[i] = running[--running_count];
         }
     }
@@ -145,7 +146,7 @@ static double device_share(unsigned user)
     uint64_t sum = 0;
 
     for (unsigned i = 0; i < client_count; i++)
-        sum += clients[i].queue.object.account == &users[user] ? clients[i].device_ns : 0;
+        sum += clients[i].entry.account == &users[user] ? clients[i].device_ns : 0;
     return (double)sum / NS_PER_S;
 }
 
@@ -230,7 +231,7 @@ START_TEST(slices_are_as_long_as_the_ops_that_wait_for_them)
     while (middling->sends_at == CLOCK_NEVER)
         tick();
     client_count--;
-    scheduler_forget(&worker.scheduler, &middling->queue);
+    scheduler_forget(&scheduler, &middling->entry);
     for (uint64_t end = now + 10 * SLICE_NS; now < end;)
         tick();
     ck_assert_uint_eq(running[0].slice.budget_ns, 20 * NS_PER_MS);
@@ -242,7 +243,7 @@ START_TEST(interactive_work_leads_without_starving_bulk)
     start(1);
 
     struct client *bulk = add_clients(0, 1, PREFILL_NS), *interactive = add_clients(0, 1, PREFILL_NS);
-    interactive->queue.is_interactive = true;
+    interactive->entry.is_interactive = true;
     simulate();
     ck_assert_uint_gt(interactive->device_ns, 5 * bulk->device_ns);
     ck_assert_uint_gt(bulk->device_ns, NS_PER_S / 20);
