@@ -33,10 +33,13 @@ struct share {
     struct list link;     /* in the scheduler's competitors */
     unsigned busy_queues; /* those with an op ready or running */
     uint64_t idle_since;
-    uint64_t burst_ns;    /* device time since it last had nothing to do */
-    uint64_t virtual_ns;  /* device time so far, divided by the weight */
-    uint64_t queue_clock; /* how far its queues' own virtual times have come */
-    struct list pools;    /* of KV pages */
+    uint64_t burst_ns;       /* device time since it last had nothing to do */
+    uint64_t virtual_ns;     /* device time so far, divided by the weight */
+    uint64_t queue_clock;    /* how far its queues' own virtual times have come */
+    uint64_t departed_ns[2]; /* the most virtual time with which a bulk, and an interactive, queue has left */
+    struct scheduler_entry *next; /* during a pick: its queue whose turn it is */
+    bool has_interactive;         /* during a pick: one of its interactive queues is ready */
+    struct list pools;            /* of KV pages */
     struct usage usage;
 };
 

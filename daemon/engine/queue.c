@@ -13,16 +13,14 @@ static attnd_status queue_be_forgotten(struct task *release, struct worker *work
     struct queue *queue = CONTAINER_OF(release, struct queue, object.release);
 
     scheduler_forget(&worker->scheduler, &queue->entry);
-    queue->entry.virtual_ns = 0;
     return ATTND_OK;
 }
 
-/* The scheduler knows only of queues that it has billed. */
 static bool queue_let_go(struct object *object)
 {
     struct queue *queue = CONTAINER_OF(object, struct queue, object);
 
-    return queue->entry.virtual_ns == 0 || object_post_release(object, queue->worker, queue_be_forgotten);
+    return !queue->entry.has_entered || object_post_release(object, queue->worker, queue_be_forgotten);
 }
 
 static void queue_free(struct object *object)

@@ -9,7 +9,8 @@
  */
 #define MEMORY_NS NS_PER_S
 
-/* The most virtual time that can be saved up by not using the device. It must outlast a long slice or two. */
+/* The most virtual time that a user can save up by not using the device. It must outlast a long slice or two.
+ */
 #define CREDIT_NS (50 * NS_PER_MS)
 
 /* An interactive queue goes first unless it, or its user, is this far ahead of another. Among its user's own
@@ -21,6 +22,9 @@
  * bound, one client that decodes without pause would halve the speed of a prefill. */
 #define YIELD_DIVISOR 4
 
+/* An op may join a batch out of turn, until its queue is this many short slices ahead of the user's next. */
+#define BATCH_LEAD_SLICES 8
+
 void scheduler_init(struct scheduler *scheduler, const struct device_info *info)
 {
     *scheduler = (struct scheduler){.info = info, .clock = CREDIT_NS};
@@ -28,12 +32,14 @@ void scheduler_init(struct scheduler *scheduler, const struct device_info *info)
     list_init(&scheduler->competitors);
 }
 
-static void limit_credit(uint64_t *virtual_ns, uint64_t clock)
+static void limit_credit(uint64_t *virtual_ns, uint64_t clock, uint64_t credit_ns)
 {
-    if (*virtual_ns + CREDIT_NS < clock)
-        *virtual_ns = clock - CREDIT_NS;
+    if (*virtual_ns + credit_ns < clock)
+        *virtual_ns = clock - credit_ns;
 }
 
+/* A new queue starts where the last of its priority left off. A client that makes a queue for each op thus
+ * pays as if it had kept one, and cannot hold the clock still for those that are ahead of it. */
 void scheduler_enter(struct scheduler *scheduler, struct scheduler_entry *entry)
 {
     struct share *share = entry->share;
@@ -43,12 +49,16 @@ void scheduler_enter(struct scheduler *scheduler, struct scheduler_entry *entry)
     scheduler->busy_queues++;
     if (share->busy_queues++ == 0)
         share->burst_ns = 0;
-    limit_credit(&entry->virtual_ns, share->queue_clock);
+    if (!entry->has_entered)
+        entry->virtual_ns = MAX(share->queue_clock, share->departed_ns[entry->is_interactive]);
+    entry->has_entered = true;
     scheduler_return(scheduler, entry);
 }
 
+/* A queue saves up one short slice: enough to go first after a round trip, and not to hold the others up. */
 void scheduler_return(struct scheduler *scheduler, struct scheduler_entry *entry)
 {
+    limit_credit(&entry->virtual_ns, entry->share->queue_clock, scheduler->info->slice_ns);
     list_append(&scheduler->ready, &entry->link);
 }
 
@@ -60,6 +70,8 @@ void scheduler_leave(struct scheduler *scheduler, struct scheduler_entry *entry,
     scheduler->busy_queues--;
     share->busy_queues--;
     share->idle_since = now;
+    share->departed_ns[entry->is_interactive] =
+        MAX(share->departed_ns[entry->is_interactive], entry->virtual_ns);
 }
 
 static bool entry_is_short(const struct scheduler *scheduler, const struct scheduler_entry *entry)
@@ -88,15 +100,15 @@ static uint64_t scheduler_floor(struct scheduler *scheduler, uint64_t now)
             list_remove(&share->link);
             continue;
         }
-        limit_credit(&share->virtual_ns, scheduler->clock);
+        limit_credit(&share->virtual_ns, scheduler->clock, CREDIT_NS);
         floor = MIN(floor, share->virtual_ns);
     }
     return floor;
 }
 
-static int64_t user_rank(const struct scheduler_entry *entry)
+static int64_t share_rank(const struct share *share)
 {
-    return (int64_t)(entry->share->virtual_ns - (entry->is_interactive ? INTERACTIVE_LEAD_NS : 0));
+    return (int64_t)(share->virtual_ns - (share->has_interactive ? INTERACTIVE_LEAD_NS : 0));
 }
 
 static int64_t entry_rank(const struct scheduler_entry *entry)
@@ -104,16 +116,11 @@ static int64_t entry_rank(const struct scheduler_entry *entry)
     return (int64_t)(entry->virtual_ns - (entry->is_interactive ? INTERACTIVE_LEAD_NS : 0));
 }
 
-static bool entry_precedes(const struct scheduler_entry *a, const struct scheduler_entry *b)
-{
-    return a->share == b->share ? entry_rank(a) < entry_rank(b) : user_rank(a) < user_rank(b);
-}
-
 /* A user who is ahead gets the device only when it would otherwise be idle, and then briefly and alone. */
 static bool entry_is_ahead(const struct scheduler *scheduler, const struct scheduler_entry *entry,
                            uint64_t floor)
 {
-    return user_rank(entry) > (int64_t)(floor + scheduler->info->slice_ns);
+    return share_rank(entry->share) > (int64_t)(floor + scheduler->info->slice_ns);
 }
 
 static bool entry_is_urgent(const struct scheduler *scheduler, const struct scheduler_entry *entry)
@@ -137,20 +144,36 @@ static bool scheduler_awaits_another(const struct scheduler *scheduler, const st
     return false;
 }
 
+/* Finds each user's next queue. A user ranks as interactive while any such queue of theirs is ready, since
+ * that queue also waits for the bulk slices that are due before it. */
+static void scheduler_rank_queues(struct scheduler *scheduler, enum capacity capacity)
+{
+    list_for_each (struct share, share, &scheduler->competitors, link) {
+        share->next = NULL;
+        share->has_interactive = false;
+    }
+    list_for_each (struct scheduler_entry, entry, &scheduler->ready, link) {
+        struct share *share = entry->share;
+
+        if ((capacity == CAPACITY_URGENT_ONLY && !entry_is_urgent(scheduler, entry)) ||
+            !write_locks_are_available(entry->locks))
+            continue;
+        share->has_interactive |= entry->is_interactive;
+        if (!share->next || entry_rank(entry) < entry_rank(share->next))
+            share->next = entry;
+    }
+}
+
 static struct scheduler_entry *scheduler_find_lead(struct scheduler *scheduler, enum capacity capacity,
                                                    uint64_t floor)
 {
     struct scheduler_entry *lead = NULL;
 
-    list_for_each (struct scheduler_entry, entry, &scheduler->ready, link) {
-        if (capacity != CAPACITY_IDLE && entry_is_ahead(scheduler, entry, floor))
-            continue;
-        if (capacity == CAPACITY_URGENT_ONLY && !entry_is_urgent(scheduler, entry))
-            continue;
-        if ((!lead || entry_precedes(entry, lead)) && write_locks_are_available(entry->locks))
-            lead = entry;
-    }
-    return lead;
+    scheduler_rank_queues(scheduler, capacity);
+    list_for_each (struct share, share, &scheduler->competitors, link)
+        if (share->next && (!lead || share_rank(share) < share_rank(lead->share)))
+            lead = share->next;
+    return lead && (capacity == CAPACITY_IDLE || !entry_is_ahead(scheduler, lead, floor)) ? lead : NULL;
 }
 
 static uint64_t recent_cost(const struct recent_op *op, uint64_t now)
@@ -172,8 +195,9 @@ static void scheduler_remember(struct scheduler *scheduler, const struct schedul
         shortest[is_second] = (struct recent_op){id, cost_ns, now + MEMORY_NS};
 }
 
-void scheduler_forget(struct scheduler *scheduler, const struct scheduler_entry *entry)
+void scheduler_forget(struct scheduler *scheduler, struct scheduler_entry *entry)
 {
+    entry->has_entered = false;
     for (size_t i = 0; i < ARRAY_SIZE(scheduler->shortest); i++)
         if (scheduler->shortest[i].queue_id == entry->id)
             scheduler->shortest[i].until = 0;
@@ -193,6 +217,9 @@ static uint64_t scheduler_budget(const struct scheduler *scheduler, const struct
 static void scheduler_take(struct scheduler *scheduler, struct scheduler_entry *entry, uint64_t now,
                            struct slice *slice, struct scheduler_entry **entries)
 {
+    struct share *share = entry->share;
+
+    share->queue_clock = (uint64_t)MAX((int64_t)share->queue_clock, entry_rank(share->next));
     list_remove(&entry->link);
     write_locks_take(entry->locks);
     entries[slice->count] = entry;
@@ -209,13 +236,15 @@ static void scheduler_fill_batch(struct scheduler *scheduler, uint64_t floor, ui
 {
     uint64_t key = slice->works[0]->batch_key, cost_ns = slice->works[0]->cost_ns;
     unsigned most = MIN(DIV_UP(scheduler->busy_queues, scheduler->info->depth), SLICE_MAX_WORKS);
+    int64_t lead_ns = (int64_t)(BATCH_LEAD_SLICES * scheduler->info->slice_ns);
 
     list_for_each_safe (struct scheduler_entry, entry, &scheduler->ready, link) {
         if (slice->count >= most)
             return;
         if (entry->batch_key != key || entry_is_ahead(scheduler, entry, floor) ||
             cost_ns + entry->work->cost_ns > scheduler->info->slice_ns ||
-            !write_locks_are_available(entry->locks))
+            !write_locks_are_available(entry->locks) ||
+            entry_rank(entry) > entry_rank(entry->share->next) + lead_ns)
             continue;
         cost_ns += entry->work->cost_ns;
         scheduler_take(scheduler, entry, now, slice, entries);
@@ -244,10 +273,7 @@ bool scheduler_pick(struct scheduler *scheduler, enum capacity capacity, uint64_
     if (!lead || scheduler_awaits_another(scheduler, lead, now))
         return false;
 
-    struct share *share = lead->share;
-
-    scheduler->clock = MAX(scheduler->clock, share->virtual_ns);
-    share->queue_clock = (uint64_t)MAX((int64_t)share->queue_clock, entry_rank(lead));
+    scheduler->clock = MAX(scheduler->clock, lead->share->virtual_ns);
     slice->count = 0;
     slice->urgent = false;
     slice->state = NULL;

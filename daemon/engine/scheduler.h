@@ -23,6 +23,7 @@ struct scheduler_entry {
 
     struct list link;    /* in the ready entries, while it waits for a slice */
     uint64_t virtual_ns; /* its device time, as compared with its user's other queues */
+    bool has_entered;    /* since it was made, or forgotten */
 };
 
 struct scheduler {
@@ -66,4 +67,4 @@ bool scheduler_pick(struct scheduler *scheduler, enum capacity capacity, uint64_
 void scheduler_bill(struct scheduler *scheduler, struct scheduler_entry *entry, uint64_t device_ns);
 
 /* For a queue that is being freed: slices need no longer be kept short for its ops. */
-void scheduler_forget(struct scheduler *scheduler, const struct scheduler_entry *entry);
+void scheduler_forget(struct scheduler *scheduler, struct scheduler_entry *entry);
