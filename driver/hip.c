@@ -76,7 +76,7 @@ static attnd_status describe(const struct driver *driver, int ordinal, bool port
     /* On RDNA, HIP counts workgroup processors, which are two compute units each. */
     const bool cdna = strcmp(chip->arch, "gfx90a") == 0;
     chip->target = (struct gpu_target){
-        .family = cdna ? GPU_CDNA : GPU_RDNA3,
+        .family = cdna ? GPU_CDNA2 : GPU_RDNA3,
         .processors = (uint32_t)processors * (cdna ? 1 : 2),
         .shared_bytes = (uint32_t)shared_bytes,
     };

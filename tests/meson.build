@@ -27,11 +27,11 @@ subdir('python')
 subdir('reference')
 subdir('service')
 
-# The ISA checks run the plain forms at dims 64 and 128. A daemon also needs a few modules to start.
+# The ISA checks run the plain variants at dims 64 and 128. A daemon also needs a few modules to start.
 isa_depends = [attnd, attnctl] + (standin_targets.length() > 0 ? [standin_library] : [])
 foreach stem, module : standin_modules
   name = stem.split('.')[0]
-  if name.split('_')[-1] in ['64', '128'] or name in ['small', 'notes', 'decode_bf16_64_general']
+  if name.split('_')[-1] in ['64', '128'] or name in ['small', 'bwd_stats', 'decode_bf16_64_general']
     isa_depends += module
   endif
 endforeach

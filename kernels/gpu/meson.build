@@ -13,7 +13,7 @@ gpu_host_sources = files(
 #
 #   name      what gpu_module_find() knows it by
 #   source    from this folder
-#   families  of 'cdna', 'rdna3', 'ampere' and 'hopper'; default: the first three. Hopper runs Ampere's too.
+#   families  of 'cdna2', 'rdna3', 'ampere' and 'hopper'; default: the first three. Hopper runs Ampere's too.
 #   embed     false for a module that only tests load
 #   defines   ['NAME=VALUE', ...]
 #   threads   the most in a block of any of its kernels, which the source sees as GPU_THREADS; default: 256
@@ -28,7 +28,7 @@ subdir('hopper')
 subdir('attention')
 
 if get_option('tests').allowed()
-  gpu_modules += {'name': 'probe', 'source': '../../tests/standin/probe.c', 'families': ['cdna', 'rdna3'], 'embed': false}
+  gpu_modules += {'name': 'probe', 'source': '../../tests/standin/probe.c', 'families': ['cdna2', 'rdna3'], 'embed': false}
   gpu_modules += {'name': 'trap', 'source': '../../tests/device/trap_kernel.c', 'embed': false}
 endif
 

@@ -7,7 +7,7 @@
 #include "proto/attnd_op.h"
 
 enum gpu_family {
-    GPU_CDNA,
+    GPU_CDNA2,
     GPU_RDNA3,
     GPU_AMPERE, /* sm_80 and later, and Hopper when its own kernels are kept out */
     GPU_HOPPER,

@@ -1,4 +1,4 @@
-/* The words that a GPU kernel needs from its platform. target/ defines each for AMD and for NVIDIA.
+/* The words that a GPU kernel needs from its platform. Each family defines them.
  *
  *     KERNEL void name(struct arguments arguments)    an entry point
  *     SHARED, gpu_shared                              qualifies shared memory; the block's own, all dynamic
@@ -21,12 +21,13 @@
  *     pack_fp16(low, high), pack_bf16(low, high)      two numbers rounded to nearest even, in one word
  *
  * The compiler works out ahead of a loop whatever follows from thread_index(), and spills it if it has to. A
- * module that is built with GPU_FRUGAL has no registers for that, and works such things out where it uses
- * them.
+ * module that is built with GPU_REMATERIALIZE has no registers for that, and works such things out where it
+ * uses them.
  */
 #pragma once
 
 #include "base/macros.h"
+#include "kernels/gpu/family.h"
 #include "kernels/job.h"
 
 #define SHARED __attribute__((address_space(3)))
@@ -55,11 +56,7 @@ KERNEL_INLINE float bf16_to_float(uint16_t bits)
     return BIT_CAST(float, (uint32_t)bits << 16);
 }
 
-#ifdef __NVPTX__
-#include "kernels/gpu/target/nvidia.h"
-#else
-#include "kernels/gpu/target/amd.h"
-#endif
+#include FAMILY_HEADER(target.h)
 
 KERNEL_INLINE uint32_t lane_index(void)
 {

@@ -1,25 +1,25 @@
 /* The tile layer: 16 x 16 matrices spread over the lanes of a wave, and the two products that attention is
- * made of. tile/ implements it for each family of matrix cores.
+ * made of. Each family implements it for its matrix cores.
  *
  * A wave holds some rows in its registers, while others stream past it through shared memory:
  *
- *     tile_dot    scores[held row][streamed row] += left[held row][dim] * right[streamed row][dim]
- *     tile_mix    sums[held row][dim] += weights[held row][streamed row] * across[streamed row][dim]
+ *     mma_abt    scores[resident row][streamed row] += frag_a[resident row][dim] * frag_b[streamed row][dim]
+ *     mma_ab     acc[resident row][dim] += frag_p[resident row][streamed row] * frag_v[streamed row][dim]
  *
  * In the forward pass the first is Q K^T and the second P V. Every implementation leaves the result of the
- * first in the lanes where the second wants it, so weights_of() touches no memory. It takes weights that
+ * first in the lanes where the second wants it, so frag_p_of() touches no memory. It takes weights that
  * are 1 + WEIGHT_EXCESS times too large.
  *
  * A tile_t is a lane's TILE_ELEMENTS of an fp32 tile. Element e lies in row lane_row(element_row(e)) and in
  * column lane_column() + element_column(e). Each run of TILE_RUN elements is side by side in one row.
  *
- * Operands move in chunks of eight 16-bit numbers. A left or right operand is TILE_DEPTH dims deep, and a
- * lane's chunk i of a left one is chunk left_chunk(i) of its row left_row(i), until left_arrange() makes them
- * ready. Streamed rows lie in images, whose layouts keep every access free of bank conflicts: a row image for
- * tile_dot and an across image for tile_mix. Both are written in patches, a chunk from each of PATCH_ROWS
+ * Operands move in chunks of eight 16-bit numbers. A frag_a or frag_b is TILE_DEPTH dims deep, and a
+ * lane's chunk i of a frag_a is chunk frag_a_chunk(i) of its row frag_a_row(i), until frag_a_arrange() makes
+ * them ready. Streamed rows lie in LDS tiles, whose layouts keep every access free of bank conflicts: a B
+ * tile for mma_abt and a V tile for mma_ab. Both are written in patches, a chunk from each of PATCH_ROWS
  * rows.
  *
- * The includer defines the constants TILE_FP16, false for bf16, and IMAGE_DIM, a multiple of 64. */
+ * The includer defines the constants TILE_FP16, false for bf16, and LDS_DIM, a multiple of 64. */
 #pragma once
 
 #include "kernels/gpu/target.h"
@@ -41,19 +41,13 @@ KERNEL_INLINE uint32_t pack_operands(float low, float high)
     return TILE_FP16 ? pack_fp16(low, high) : pack_bf16(low, high);
 }
 
-#if defined(__NVPTX__)
-#include "kernels/gpu/tile/ampere.h"
-#elif defined(__GFX11__)
-#include "kernels/gpu/tile/rdna3.h"
-#else
-#include "kernels/gpu/tile/cdna.h"
-#endif
+#include FAMILY_HEADER(tile.h)
 
-KERNEL_INLINE void row_image_store(SHARED char *image, uint32_t row, uint32_t chunk,
-                                   const struct patch *patch)
+KERNEL_INLINE void b_tile_store(SHARED char *lds_tile, uint32_t row, uint32_t chunk,
+                                const struct patch *patch)
 {
     FOR_EACH (i, PATCH_ROWS)
-        *(SHARED u32x4 *)(image + row_image_offset(row + i, chunk)) = patch->chunk[i];
+        *(SHARED u32x4 *)(lds_tile + b_tile_offset(row + i, chunk)) = patch->chunk[i];
 }
 
 /* Over the lanes that share a row. */
@@ -102,23 +96,23 @@ KERNEL_INLINE tile_t tile_exp2(tile_t tile)
 }
 
 /* A tile on its way to the same lanes of another wave. */
-struct parcel {
+struct exchange_tile {
     f32x4 part[TILE_ELEMENTS / 4][WAVE_LANES];
 };
 
-KERNEL_INLINE void parcel_store(SHARED struct parcel *parcel, tile_t tile)
+KERNEL_INLINE void exchange_tile_store(SHARED struct exchange_tile *exchange_tile, tile_t tile)
 {
     FOR_EACH (i, TILE_ELEMENTS / 4)
-        parcel->part[i][lane_index()] =
+        exchange_tile->part[i][lane_index()] =
             (f32x4){tile[4 * i], tile[4 * i + 1], tile[4 * i + 2], tile[4 * i + 3]};
 }
 
-KERNEL_INLINE tile_t parcel_load(const SHARED struct parcel *parcel)
+KERNEL_INLINE tile_t exchange_tile_load(const SHARED struct exchange_tile *exchange_tile)
 {
     tile_t tile;
 
     FOR_EACH (i, TILE_ELEMENTS / 4) {
-        f32x4 part = parcel->part[i][lane_index()];
+        f32x4 part = exchange_tile->part[i][lane_index()];
 
         FOR_EACH (j, 4)
             tile[4 * i + j] = part[j];

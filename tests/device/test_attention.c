@@ -14,11 +14,11 @@ struct sizes {
     int64_t batch, heads, kv_heads, queries, keys, dim, dim_v;
 };
 
-/* One of each form; the odd dims and 264 are wide. */
+/* One of each dim class; the odd dims and 264 take the fallback. */
 static const struct {
     attnd_dtype dtype;
     int64_t dim, dim_v;
-} forms[] = {
+} classes[] = {
     {ATTND_FP16, 64, 64},   {ATTND_BF16, 40, 64},   {ATTND_FP16, 128, 72},
     {ATTND_BF16, 128, 128}, {ATTND_FP16, 256, 256}, {ATTND_BF16, 192, 128},
     {ATTND_FP16, 59, 131},  {ATTND_BF16, 264, 264}, {ATTND_FP32, 72, 67},
@@ -118,27 +118,27 @@ static void assert_same_bits(const attnd_tensor *a, const attnd_tensor *b)
     ck_assert(memcmp(a->data, b->data, (size_t)element_count(a) * element_size(a->dtype)) == 0);
 }
 
-START_TEST(each_plain_form_is_right)
+START_TEST(each_plain_variant_is_right)
 {
     judge_both_passes(
-        forward_op(forms[_i].dtype, (struct sizes){1, 3, 1, 97, 141, forms[_i].dim, forms[_i].dim_v}));
+        forward_op(classes[_i].dtype, (struct sizes){1, 3, 1, 97, 141, classes[_i].dim, classes[_i].dim_v}));
 }
 END_TEST
 
-START_TEST(each_general_form_is_right)
+START_TEST(each_general_variant_is_right)
 {
-    const struct sizes n = {2, 2, 1, 45, 70, forms[_i].dim, forms[_i].dim_v};
-    attnd_op op = forward_op(forms[_i].dtype, n);
+    const struct sizes n = {2, 2, 1, 45, 70, classes[_i].dim, classes[_i].dim_v};
+    attnd_op op = forward_op(classes[_i].dtype, n);
 
     add_every_option(&op, n, 0);
     judge_both_passes(op);
 }
 END_TEST
 
-START_TEST(each_decode_form_is_right)
+START_TEST(each_decode_variant_is_right)
 {
-    const struct sizes n = {1, 6, 2, 2, 333, forms[_i].dim, forms[_i].dim_v};
-    attnd_op op = forward_op(forms[_i].dtype, n);
+    const struct sizes n = {1, 6, 2, 2, 333, classes[_i].dim, classes[_i].dim_v};
+    attnd_op op = forward_op(classes[_i].dtype, n);
 
     run_and_judge(&op);
     add_every_option(&op, n, 1);
@@ -259,9 +259,9 @@ int main(int argc, char **argv)
     TCase *tests = tcase_create("attention");
     tcase_add_unchecked_fixture(tests, rig_setup, rig_close);
     tcase_add_checked_fixture(tests, rig_clear, NULL);
-    tcase_add_loop_test(tests, each_plain_form_is_right, 0, ARRAY_SIZE(forms));
-    tcase_add_loop_test(tests, each_general_form_is_right, 0, ARRAY_SIZE(forms));
-    tcase_add_loop_test(tests, each_decode_form_is_right, 0, ARRAY_SIZE(forms));
+    tcase_add_loop_test(tests, each_plain_variant_is_right, 0, ARRAY_SIZE(classes));
+    tcase_add_loop_test(tests, each_general_variant_is_right, 0, ARRAY_SIZE(classes));
+    tcase_add_loop_test(tests, each_decode_variant_is_right, 0, ARRAY_SIZE(classes));
     tcase_add_loop_test(tests, dbias_is_summed_over_any_axes, 0, 16);
     tcase_add_loop_test(tests, scores_of_any_size_give_finite_results, 0, 4);
     tcase_add_loop_test(tests, fp16_gradients_keep_their_precision_at_any_size, 0, 2);

@@ -3,22 +3,22 @@
 
 #include "kernels/job.h"
 
-/* How a job's blocks are numbered. A unit is one KV head of one sequence, and a panel is the rows that a
+/* How a job's blocks are numbered. A unit is one KV head of one sequence, and a block tile is the rows that a
  * block holds. From the fastest digit of a block's number to the slowest:
  *
- *     split, slab, head block, unit within its section, row block, section
+ *     split, dim chunk, head block, unit within its section, row block, section
  *
  * Row blocks go from the one with the most to do to the one with the least. The units of a section advance
  * together, so that the longest blocks start early and the blocks of a slice end at about the same time. */
 struct block_grid {
-    uint32_t splits; /* blocks that share out one panel's keys; 1 but in PASS_DECODE */
-    uint32_t slabs;
+    uint32_t splits; /* blocks that share out one block tile's keys; 1 but in PASS_DECODE */
+    uint32_t dim_chunks;
     uint32_t head_blocks;
     uint32_t section_units;
     uint32_t row_blocks;
 
-    /* A panel of queries holds each of `indexes` queries for `heads` heads of a unit's group, heads fastest,
-     * so that the group reads its keys once. In a panel of keys, `heads` is 1. */
+    /* A block tile of queries holds each of `indexes` queries for `heads` heads of a unit's group, heads
+     * fastest, so that the group reads its keys once. In a block tile of keys, `heads` is 1. */
     uint32_t indexes, heads;
     uint32_t heads_inverse; /* 2^16 / heads, rounded up */
 };
@@ -26,8 +26,8 @@ struct block_grid {
 struct attention_entry {
     struct job job;
     struct block_grid grid;
-    uint64_t workspace; /* the partial results of splits, or the backward pass's notes */
-    uint64_t counters;  /* with splits, a zero for each panel */
+    uint64_t workspace; /* the partial results of splits, or the backward pass's statistics */
+    uint64_t counters;  /* with splits, a zero for each block tile */
 } __attribute__((aligned(16)));
 
 #define ATTENTION_BATCH 32
@@ -40,49 +40,49 @@ struct attention_arguments {
     struct attention_entry lone;
 };
 
-/* A split leaves this for each row of its panel: `slab` sums, and then four floats that begin with the row's
- * peak and total. */
-#define PARTIAL_FLOATS(slab) ((slab) + 4)
+/* A split leaves this for each row of its block tile: `dim_chunk` accumulators, and then four floats that
+ * begin with the row's running maximum and total. */
+#define PARTIAL_FLOATS(dim_chunk) ((dim_chunk) + 4)
 
-/* What the backward pass notes about each query before it starts. The query's probabilities are
- * exp2((score - max) * log2(e) + shift), which is 2^NOTE_LIFT times too much. */
-enum note_field {
-    NOTE_MAX, /* +inf if the row sees nothing */
-    NOTE_SHIFT,
-    NOTE_DELTA, /* dout . out */
-    NOTE_FIELDS,
+/* What the backward pass works out for each query before it starts. The query's probabilities are
+ * exp2((score - max) * log2(e) + shift), which is 2^BWD_P_EXPONENT times too much. */
+enum bwd_stat_field {
+    BWD_STAT_MAX, /* +inf if the row sees nothing */
+    BWD_STAT_SHIFT,
+    BWD_STAT_DELTA, /* dout . out */
+    BWD_STAT_FIELDS,
 };
 
 /* fp16 has few exponents below 1, and CDNA's matrix cores flush its denormals. */
-#define NOTE_LIFT(type) ((type) == TYPE_FP16 ? 14 : 0)
+#define BWD_P_EXPONENT(type) ((type) == TYPE_FP16 ? 14 : 0)
 
-/* Notes are numbered by sequence, head and row, as lse is; packed sequences count as one. */
-KERNEL_INLINE int32_t notes_sequences(const struct job *job)
+/* Statistics are numbered by sequence, head and row, as lse is; packed sequences count as one. */
+KERNEL_INLINE int32_t bwd_stats_sequences(const struct job *job)
 {
     return view_is_present(&job->q_offsets) ? 1 : job->count;
 }
 
-KERNEL_INLINE int32_t notes_rows(const struct job *job)
+KERNEL_INLINE int32_t bwd_stats_rows(const struct job *job)
 {
     return view_is_present(&job->q_offsets) ? job->total_q : (int32_t)job->seq_q;
 }
 
-KERNEL_INLINE GLOBAL float *note_at(const struct job *job, uint64_t notes, int32_t sequence, int32_t head,
-                                    int32_t row)
+KERNEL_INLINE GLOBAL float *bwd_stat_at(const struct job *job, uint64_t bwd_stats, int32_t sequence,
+                                        int32_t head, int32_t row)
 {
     int64_t outer = (int64_t)(view_is_present(&job->q_offsets) ? 0 : sequence) * job->heads + head;
 
-    return (GLOBAL float *)(uintptr_t)notes + (outer * notes_rows(job) + row) * NOTE_FIELDS;
+    return (GLOBAL float *)(uintptr_t)bwd_stats + (outer * bwd_stats_rows(job) + row) * BWD_STAT_FIELDS;
 }
 
-struct notes_arguments {
+struct bwd_stats_arguments {
     struct job job;
-    uint64_t notes;
+    uint64_t bwd_stats;
     uint32_t first_block;
 };
 
-#define NOTES_THREADS 256
-#define NOTES_BLOCK_ROWS 32
+#define BWD_STATS_THREADS 256
+#define BWD_STATS_BLOCK_ROWS 32
 
 /* Whether every row of a view starts on a multiple of 16 bytes and has no gaps. */
 KERNEL_INLINE bool view_is_aligned(const struct view *view)

@@ -9,19 +9,19 @@
 #include "kernels/gpu/attention/result.h"
 
 struct memory {
-    struct preamble preamble;
+    struct header header;
     struct pair_memory pair;
 };
 
 _Static_assert(sizeof(struct memory) <= SHARED_BYTES, "shape.h must allow the kernel's shared memory");
 
-/* A gradient may be of any size, and fp16 spans few. So each row of dS is multiplied by a power of two, its
- * gain, which starts high and falls whenever a number would overflow. */
-#define GAIN_START 0x1p60F
-#define GAIN_LIMIT 0x1p15F
-#define GAIN_TARGET 0x1p11F
+/* A gradient may be of any size, and fp16 spans few. So each row of dS is multiplied by a power of two, which
+ * starts high and falls whenever a number would overflow. */
+#define DS_SCALE_START 0x1p60F
+#define DS_SCALE_LIMIT 0x1p15F
+#define DS_SCALE_TARGET 0x1p11F
 
-struct gains {
+struct ds_scales {
     float row[ROW_TILES][LANE_ROWS];
 };
 
@@ -36,105 +36,106 @@ KERNEL_INLINE float lane_magnitude(const struct scores *scores, int row_tile, in
     return magnitude;
 }
 
-KERNEL_INLINE void gains_lower(struct gains *gains, const struct scores *scores, struct sums *sums)
+KERNEL_INLINE void ds_scales_lower(struct ds_scales *ds_scales, const struct scores *scores, struct acc *acc)
 {
     FOR_EACH (t, ROW_TILES) {
         float factors[LANE_ROWS];
 
         FOR_EACH (r, LANE_ROWS) {
-            float room = GAIN_TARGET * fast_reciprocal(row_max(lane_magnitude(scores, t, r)));
-            float gain =
-                __builtin_fminf(gains->row[t][r], BIT_CAST(float, BIT_CAST(uint32_t, room) & 0x7F800000));
+            float headroom = DS_SCALE_TARGET * fast_reciprocal(row_max(lane_magnitude(scores, t, r)));
+            float scale = __builtin_fminf(ds_scales->row[t][r],
+                                          BIT_CAST(float, BIT_CAST(uint32_t, headroom) & 0x7F800000));
 
-            factors[r] = gain * fast_reciprocal(gains->row[t][r]);
-            gains->row[t][r] = gain;
+            factors[r] = scale * fast_reciprocal(ds_scales->row[t][r]);
+            ds_scales->row[t][r] = scale;
         }
-        sums_scale(sums, t, factors);
+        acc_scale(acc, t, factors);
     }
 }
 
-KERNEL_INLINE void gains_apply(struct gains *gains, struct scores *scores, struct sums *sums)
+KERNEL_INLINE void ds_scales_apply(struct ds_scales *ds_scales, struct scores *scores, struct acc *acc)
 {
     bool overflows = false;
 
     FOR_EACH (t, ROW_TILES)
         FOR_EACH (r, LANE_ROWS)
-            overflows |= lane_magnitude(scores, t, r) * gains->row[t][r] > GAIN_LIMIT;
+            overflows |= lane_magnitude(scores, t, r) * ds_scales->row[t][r] > DS_SCALE_LIMIT;
     if (UNLIKELY(wave_any(overflows)))
-        gains_lower(gains, scores, sums);
+        ds_scales_lower(ds_scales, scores, acc);
     FOR_EACH_TILE (t, c)
-        scores->tile[t][c] *= tile_of_rows(gains->row[t]);
+        scores->tile[t][c] *= tile_of_rows(ds_scales->row[t]);
 }
 
 KERNEL_INLINE bool wave_has_result(const struct block *block)
 {
-    return KEYS_HELD || !wave_weighs(block);
+    return KEYS_RESIDENT || !wave_has_p(block);
 }
 
 KERNEL_INLINE void gradients_add(struct pair *pair, const struct block *block, struct range columns,
-                                 struct gains *gains, struct sums *sums)
+                                 struct ds_scales *ds_scales, struct acc *acc)
 {
-    stream_prime();
+    stream_await_first();
     for (int32_t first = columns.begin; first < columns.end; first += STEP) {
         struct scores scores;
 
         pair_step(pair, block, first, &scores);
-        if (TILE_FP16 && !wave_weighs(block))
-            gains_apply(gains, &scores, sums);
+        if (TILE_FP16 && !wave_has_p(block))
+            ds_scales_apply(ds_scales, &scores, acc);
         if (wave_has_result(block))
-            stream_mix(&pair->stream, block, &scores, KEYS_HELD ? 1 - own_side(block) : 0, sums);
+            stream_mma_ab(&pair->stream, block, &scores, KEYS_RESIDENT ? 1 - own_side(block) : 0, acc);
         stream_advance(&pair->stream);
     }
 }
 
-KERNEL_INLINE void gradients_store(const struct block *block, const struct gains *gains, struct sums *sums)
+KERNEL_INLINE void gradients_store(const struct block *block, const struct ds_scales *ds_scales,
+                                   struct acc *acc)
 {
     const struct job *job = block->job;
-    float factor = !wave_weighs(block) ? job->scale : job->dropout_threshold != 0 ? job->dropout_scale : 1;
+    float factor = !wave_has_p(block) ? job->scale : job->dropout_threshold != 0 ? job->dropout_scale : 1;
 
     FOR_EACH (t, ROW_TILES) {
         float factors[LANE_ROWS];
 
         FOR_EACH (r, LANE_ROWS)
-            factors[r] = factor / (1 << NOTE_LIFT(TYPE)) *
-                         (TILE_FP16 && !wave_weighs(block) ? fast_reciprocal(gains->row[t][r]) : 1);
-        sums_scale(sums, t, factors);
+            factors[r] = factor / (1 << BWD_P_EXPONENT(TYPE)) *
+                         (TILE_FP16 && !wave_has_p(block) ? fast_reciprocal(ds_scales->row[t][r]) : 1);
+        acc_scale(acc, t, factors);
     }
-    sums_store(block, sums,
-               !KEYS_HELD           ? &job->dq
-               : wave_weighs(block) ? &job->dv
-                                    : &job->dk,
-               side_dims(job, 1 - own_side(block)));
+    acc_store(block, acc,
+              !KEYS_RESIDENT      ? &job->dq
+              : wave_has_p(block) ? &job->dv
+                                  : &job->dk,
+              side_dims(job, 1 - own_side(block)));
 }
 
 KERNEL void attention(struct attention_arguments arguments)
 {
     SHARED struct memory *memory = (SHARED struct memory *)gpu_shared;
-    struct block block = block_open(&memory->preamble, &arguments, KERNEL_ARGUMENTS(attention));
-    struct sums sums = {0};
-    struct gains gains;
+    struct block block = block_open(&memory->header, &arguments, KERNEL_ARGUMENTS(attention));
+    struct acc acc = {0};
+    struct ds_scales ds_scales;
     struct pair pair;
 
-    panel_open(&block);
-    if (panel_is_empty(block.panel))
+    block_tile_open(&block);
+    if (block_tile_is_empty(block.block_tile))
         return;
     FOR_EACH (t, ROW_TILES)
         FOR_EACH (r, LANE_ROWS)
-            gains.row[t][r] = GAIN_START;
+            ds_scales.row[t][r] = DS_SCALE_START;
 
-    struct range columns = range_uniform(block.panel->columns);
-    if (KEYS_HELD) {
-        pair_hold(&pair, &block, &memory->pair);
-        for (int32_t head = uniform(block.panel->heads.begin); head < uniform(block.panel->heads.end);
-             head++) {
+    struct range columns = range_uniform(block.block_tile->columns);
+    if (KEYS_RESIDENT) {
+        pair_load_resident(&pair, &block, &memory->pair);
+        for (int32_t head = uniform(block.block_tile->heads.begin);
+             head < uniform(block.block_tile->heads.end); head++) {
             pair_open(&pair, &block, &memory->pair, head, columns);
-            gradients_add(&pair, &block, columns, &gains, &sums);
+            gradients_add(&pair, &block, columns, &ds_scales, &acc);
         }
     } else {
-        pair_open(&pair, &block, &memory->pair, block.panel->kv_head, columns);
-        pair_hold(&pair, &block, &memory->pair);
-        gradients_add(&pair, &block, columns, &gains, &sums);
+        pair_open(&pair, &block, &memory->pair, block.block_tile->kv_head, columns);
+        pair_load_resident(&pair, &block, &memory->pair);
+        gradients_add(&pair, &block, columns, &ds_scales, &acc);
     }
     if (wave_has_result(&block))
-        gradients_store(&block, &gains, &sums);
+        gradients_store(&block, &ds_scales, &acc);
 }

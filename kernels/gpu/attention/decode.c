@@ -1,5 +1,5 @@
-/* The forward pass for few queries. A panel is one tile of rows: the heads of a group, for one query or a
- * few. Its keys are split among blocks, and each step of a block among its waves.
+/* The forward pass for few queries. A block tile is one tile of rows: the heads of a group, for one query or
+ * a few. Its keys are split among blocks, and each step of a block among its waves.
  *
  * The waves' partial results meet in shared memory and the blocks' in the workspace, where the last block to
  * finish merges them. Both merges go in a fixed order, so which block that is changes no bit. */
@@ -7,19 +7,20 @@
 #include "kernels/gpu/attention/result.h"
 
 enum {
-    QUADS = SLAB / 4, /* a thread merges four dims of a row at a time */
-    MERGE_GROUP = 16, /* splits whose loads are in flight together */
+    QUADS = DIM_CHUNK / 4, /* a thread merges four dims of a row at a time */
+    MERGE_GROUP = 16,      /* splits whose loads are in flight together */
 };
 
 struct partial_row {
-    f32x4 sums[QUADS];
-    f32x2 softmax; /* the peak and the total */
+    f32x4 acc[QUADS];
+    f32x2 softmax; /* the running maximum and the total */
 };
 
-_Static_assert(sizeof(struct partial_row) == PARTIAL_FLOATS(SLAB) * sizeof(float), "the host sizes these");
+_Static_assert(sizeof(struct partial_row) == PARTIAL_FLOATS(DIM_CHUNK) * sizeof(float),
+               "the host sizes these");
 
 struct memory {
-    struct preamble preamble;
+    struct header header;
     uint32_t arrived;
     union {
         struct stream_memory stream;
@@ -30,39 +31,39 @@ struct memory {
 _Static_assert(sizeof(struct memory) <= SHARED_BYTES, "shape.h must allow the kernel's shared memory");
 
 struct partial {
-    f32x4 sums;
-    float peak, total;
+    f32x4 acc;
+    float running_max, total;
 };
 
 KERNEL_INLINE struct partial partials_merge(const struct partial *parts, int count)
 {
-    struct partial merged = {.peak = LOWEST};
+    struct partial merged = {.running_max = LOWEST};
 
     FOR_EACH (i, count)
-        merged.peak = __builtin_fmaxf(merged.peak, parts[i].peak);
+        merged.running_max = __builtin_fmaxf(merged.running_max, parts[i].running_max);
     FOR_EACH (i, count) {
-        float factor = fast_exp2((parts[i].peak - merged.peak) * SCORE_LOG2E);
+        float factor = fast_exp2((parts[i].running_max - merged.running_max) * SCORE_LOG2E);
 
-        merged.sums += parts[i].sums * factor;
+        merged.acc += parts[i].acc * factor;
         merged.total += parts[i].total * factor;
     }
     return merged;
 }
 
 KERNEL_INLINE void wave_publish(SHARED struct partial_row *rows, const struct softmax *softmax,
-                                const struct sums *sums)
+                                const struct acc *acc)
 {
     FOR_EACH (r, LANE_ROWS) {
         float total = softmax_total(softmax, 0, r);
 
         if (lane_column() == 0)
-            rows[lane_row(r)].softmax = (f32x2){softmax->peak[0][r], total};
+            rows[lane_row(r)].softmax = (f32x2){softmax->running_max[0][r], total};
     }
-    FOR_EACH (d, SLAB_TILES) {
+    FOR_EACH (d, DIM_CHUNK_TILES) {
         FOR_EACH (e, TILE_ELEMENTS) {
-            SHARED float *row = (SHARED float *)rows[lane_row(element_row(e))].sums;
+            SHARED float *row = (SHARED float *)rows[lane_row(element_row(e))].acc;
 
-            row[d * TILE + lane_column() + element_column(e)] = sums->tile[0][d][e];
+            row[d * TILE + lane_column() + element_column(e)] = acc->tile[0][d][e];
         }
     }
 }
@@ -74,13 +75,13 @@ KERNEL_INLINE struct partial waves_merge(const SHARED struct memory *memory, uin
     FOR_EACH (wave, WAVES) {
         const SHARED struct partial_row *part = &memory->rows[wave][row];
 
-        parts[wave] = (struct partial){part->sums[quad], part->softmax.x, part->softmax.y};
+        parts[wave] = (struct partial){part->acc[quad], part->softmax.x, part->softmax.y};
     }
     return partials_merge(parts, WAVES);
 }
 
-/* How many rows of a panel may be real, whatever the steering says. */
-KERNEL_INLINE uint32_t panel_rows(const struct block *block)
+/* How many rows of a block tile may be real, whatever the index tables say. */
+KERNEL_INLINE uint32_t block_tile_rows(const struct block *block)
 {
     return block->entry->grid.indexes * block->entry->grid.heads;
 }
@@ -89,14 +90,14 @@ KERNEL_INLINE uint32_t panel_rows(const struct block *block)
 KERNEL_INLINE GLOBAL struct partial_row *splits_of(const struct block *block, uint32_t row)
 {
     return (GLOBAL struct partial_row *)(uintptr_t)block->entry->workspace +
-           (block->panel->number * panel_rows(block) + row) * block->entry->grid.splits;
+           (block->block_tile->number * block_tile_rows(block) + row) * block->entry->grid.splits;
 }
 
 KERNEL_INLINE struct partial splits_merge(const struct block *block, uint32_t row, uint32_t quad)
 {
     const GLOBAL struct partial_row *splits = splits_of(block, row);
     uint32_t count = block->entry->grid.splits;
-    struct partial parts[1 + MERGE_GROUP] = {{.peak = LOWEST}};
+    struct partial parts[1 + MERGE_GROUP] = {{.running_max = LOWEST}};
 
     NO_UNROLL for (uint32_t first = 0; first < count; first += MERGE_GROUP)
     {
@@ -105,18 +106,19 @@ KERNEL_INLINE struct partial splits_merge(const struct block *block, uint32_t ro
             f32x2 softmax = part->softmax;
 
             parts[1 + i] =
-                (struct partial){part->sums[quad], first + i < count ? softmax.x : -INFINITE, softmax.y};
+                (struct partial){part->acc[quad], first + i < count ? softmax.x : -INFINITE, softmax.y};
         }
         parts[0] = partials_merge(parts, 1 + MERGE_GROUP);
     }
     return parts[0];
 }
 
-/* Whether every other split of the panel has left its result. Every block comes here whatever the steering
- * says, or the counter would not return to zero. */
+/* Whether every other split of the block tile has left its result. Every block comes here whatever the index
+ * tables say, or the counter would not return to zero. */
 KERNEL_INLINE bool split_is_last(const struct block *block, SHARED struct memory *memory)
 {
-    GLOBAL uint32_t *counter = (GLOBAL uint32_t *)(uintptr_t)block->entry->counters + block->panel->number;
+    GLOBAL uint32_t *counter =
+        (GLOBAL uint32_t *)(uintptr_t)block->entry->counters + block->block_tile->number;
     uint32_t splits = block->entry->grid.splits;
 
     block_barrier();
@@ -137,43 +139,43 @@ KERNEL_INLINE void quad_finish(const struct block *block, uint32_t number, uint3
                                struct partial whole)
 {
     const struct view *out = &block->job->out;
-    struct row row = panel_row(block, number);
-    int32_t dim = block->panel->first_dim + (int32_t)quad * 4;
+    struct row row = block_tile_row(block, number);
+    int32_t dim = block->block_tile->first_dim + (int32_t)quad * 4;
 
     if (!row.real)
         return;
-    f32x4 sums = whole.sums * softmax_finish(block, row, whole.peak, whole.total, dim == 0);
-    struct outlet outlet = outlet_of(block, out, row, (int32_t)block->job->dim_v);
-    float values[4] = {sums.x, sums.y, sums.z, sums.w};
+    f32x4 acc = whole.acc * softmax_finish(block, row, whole.running_max, whole.total, dim == 0);
+    struct out_row out_row = out_row_of(block, out, row, (int32_t)block->job->dim_v);
+    float values[4] = {acc.x, acc.y, acc.z, acc.w};
     if (result_is_fp32(out))
-        outlet_store(&outlet, true, dim, values, 4);
+        out_row_store(&out_row, true, dim, values, 4);
     else
-        outlet_store(&outlet, false, dim, values, 4);
+        out_row_store(&out_row, false, dim, values, 4);
 }
 
 KERNEL void attention(struct attention_arguments arguments)
 {
     SHARED struct memory *memory = (SHARED struct memory *)gpu_shared;
-    struct block block = block_open(&memory->preamble, &arguments, KERNEL_ARGUMENTS(attention));
+    struct block block = block_open(&memory->header, &arguments, KERNEL_ARGUMENTS(attention));
     struct softmax softmax = softmax_start(block.job);
-    struct sums sums = {0};
+    struct acc acc = {0};
 
-    panel_open(&block);
-    attend_keys(&block, &memory->stream, &softmax, &sums);
+    block_tile_open(&block);
+    attend_keys(&block, &memory->stream, &softmax, &acc);
     shared_barrier();
-    wave_publish(memory->rows[block.wave], &softmax, &sums);
+    wave_publish(memory->rows[block.wave], &softmax, &acc);
     shared_barrier();
 
-    uint32_t quads = panel_rows(&block) * QUADS;
+    uint32_t quads = block_tile_rows(&block) * QUADS;
     bool split = uniform(block.entry->grid.splits > 1);
     if (split) {
         for (uint32_t i = thread_index(); i < quads; i += THREADS) {
-            GLOBAL struct partial_row *own = splits_of(&block, i / QUADS) + block.panel->split;
+            GLOBAL struct partial_row *own = splits_of(&block, i / QUADS) + block.block_tile->split;
             struct partial part = waves_merge(memory, i / QUADS, i % QUADS);
 
-            own->sums[i % QUADS] = part.sums;
+            own->acc[i % QUADS] = part.acc;
             if (i % QUADS == 0)
-                own->softmax = (f32x2){part.peak, part.total};
+                own->softmax = (f32x2){part.running_max, part.total};
         }
         if (!split_is_last(&block, memory))
             return;

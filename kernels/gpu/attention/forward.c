@@ -3,7 +3,7 @@
 #include "kernels/gpu/attention/result.h"
 
 struct memory {
-    struct preamble preamble;
+    struct header header;
     struct stream_memory stream;
 };
 
@@ -12,24 +12,24 @@ _Static_assert(sizeof(struct memory) <= SHARED_BYTES, "shape.h must allow the ke
 KERNEL void attention(struct attention_arguments arguments)
 {
     SHARED struct memory *memory = (SHARED struct memory *)gpu_shared;
-    struct block block = block_open(&memory->preamble, &arguments, KERNEL_ARGUMENTS(attention));
+    struct block block = block_open(&memory->header, &arguments, KERNEL_ARGUMENTS(attention));
 
-    panel_open(&block);
-    if (panel_is_empty(block.panel))
+    block_tile_open(&block);
+    if (block_tile_is_empty(block.block_tile))
         return;
 
     struct softmax softmax = softmax_start(block.job);
-    struct sums sums = {0};
-    attend_keys(&block, &memory->stream, &softmax, &sums);
+    struct acc acc = {0};
+    attend_keys(&block, &memory->stream, &softmax, &acc);
 
-    bool reports = lane_column() == 0 && block.panel->first_dim == 0;
+    bool reports = lane_column() == 0 && block.block_tile->first_dim == 0;
     FOR_EACH (t, ROW_TILES) {
         float factors[LANE_ROWS];
 
         FOR_EACH (r, LANE_ROWS)
-            factors[r] = softmax_finish(&block, held_row(&block, t, r), softmax.peak[t][r],
+            factors[r] = softmax_finish(&block, resident_row(&block, t, r), softmax.running_max[t][r],
                                         softmax_total(&softmax, t, r), reports);
-        sums_scale(&sums, t, factors);
+        acc_scale(&acc, t, factors);
     }
-    sums_store(&block, &sums, &block.job->out, (int32_t)block.job->dim_v);
+    acc_store(&block, &acc, &block.job->out, (int32_t)block.job->dim_v);
 }

@@ -7,8 +7,8 @@
 /* Decode reads the keys again for each 16 of a group's rows. That beats a block of mostly empty rows, and it
  * beats leaving nearly all of the card idle over many keys. */
 #define DECODE_ROWS 32
-#define STARVED_SHARE 8
-#define STARVED_KEYS 2048
+#define FEW_BLOCKS_SHARE 8
+#define FEW_BLOCKS_KEYS 2048
 
 /* Splitting aims at a block for each processor, at two if that leaves each a few steps, and at more while
  * they stay long, which evens out sequences of different lengths. But no split is worth its merge with few
@@ -19,7 +19,7 @@
 #define SPLIT_LONG_KEYS 2048
 #define SPLIT_MIN_KEYS 128
 enum {
-    SPLIT_MAX_PANELS = GPU_COUNTERS / ATTENTION_BATCH
+    SPLIT_MAX_BLOCK_TILES = GPU_COUNTERS / ATTENTION_BATCH
 };
 
 /* Jobs up to these sizes take less time than a launch, and share launches. */
@@ -28,62 +28,64 @@ enum {
 #define BATCH_MAX_BLOCKS 65536
 #define BATCH_TAG ((uint64_t)'F' << 56)
 
-static uint32_t splits_of(const struct gpu_target *target, const struct job *job, const struct sweep *sweep)
+static uint32_t splits_of(const struct gpu_target *target, const struct job *job,
+                          const struct launch_grid *launch_grid)
 {
-    if (sweep->blocks == 0 || sweep->blocks > SPLIT_MAX_PANELS)
+    if (launch_grid->blocks == 0 || launch_grid->blocks > SPLIT_MAX_BLOCK_TILES)
         return 1;
 
-    const uint32_t steps = (uint32_t)DIV_UP(job_reach(job), sweep->variant.shape.step);
-    const uint32_t panels = (uint32_t)sweep->blocks;
+    const uint32_t steps = (uint32_t)DIV_UP(job_visible_keys(job), launch_grid->variant.shape.step);
+    const uint32_t block_tiles = (uint32_t)launch_grid->blocks;
     const uint32_t long_ones =
-        MIN(SPLIT_LONG_ROUNDS * target->processors / panels, job_reach(job) / SPLIT_LONG_KEYS);
-    const uint32_t short_ones = MIN(SPLIT_ROUNDS * target->processors / panels, steps / SPLIT_STEPS);
-    const uint32_t wanted = MAX(MAX(target->processors / panels, 1), MAX(short_ones, long_ones));
-    const uint32_t steps_each = MAX(DIV_UP(steps, wanted), SPLIT_MIN_KEYS / sweep->variant.shape.step);
+        MIN(SPLIT_LONG_ROUNDS * target->processors / block_tiles, job_visible_keys(job) / SPLIT_LONG_KEYS);
+    const uint32_t short_ones = MIN(SPLIT_ROUNDS * target->processors / block_tiles, steps / SPLIT_STEPS);
+    const uint32_t wanted = MAX(MAX(target->processors / block_tiles, 1), MAX(short_ones, long_ones));
+    const uint32_t steps_each = MAX(DIV_UP(steps, wanted), SPLIT_MIN_KEYS / launch_grid->variant.shape.step);
     return MAX(DIV_UP(steps, steps_each), 1);
 }
 
-static struct sweep forward_sweep(const struct gpu_target *target, const struct job *job)
+static struct launch_grid forward_launch_grid(const struct gpu_target *target, const struct job *job)
 {
-    struct sweep sweep;
+    struct launch_grid launch_grid;
 
     if (job->heads / job->kv_heads * job->seq_q > DECODE_ROWS) {
-        sweep = sweep_of(target, job, PASS_FORWARD);
-        if (sweep.blocks * STARVED_SHARE > target->processors || job_reach(job) < STARVED_KEYS)
-            return sweep;
+        launch_grid = launch_grid_of(target, job, PASS_FORWARD);
+        if (launch_grid.blocks * FEW_BLOCKS_SHARE > target->processors ||
+            job_visible_keys(job) < FEW_BLOCKS_KEYS)
+            return launch_grid;
     }
-    sweep = sweep_of(target, job, PASS_DECODE);
-    sweep.grid.splits = splits_of(target, job, &sweep);
-    sweep.blocks *= sweep.grid.splits;
-    sweep.least_ns /= sweep.grid.splits;
-    return sweep;
+    launch_grid = launch_grid_of(target, job, PASS_DECODE);
+    launch_grid.grid.splits = splits_of(target, job, &launch_grid);
+    launch_grid.blocks *= launch_grid.grid.splits;
+    launch_grid.least_ns /= launch_grid.grid.splits;
+    return launch_grid;
 }
 
 /* The workspace holds the splits' partial results, and then counters for a stream that has none. */
-static uint64_t partial_bytes(const struct sweep *sweep)
+static uint64_t partial_bytes(const struct launch_grid *launch_grid)
 {
-    const uint64_t rows = (uint64_t)sweep->blocks * sweep->grid.indexes * sweep->grid.heads;
+    const uint64_t rows = (uint64_t)launch_grid->blocks * launch_grid->grid.indexes * launch_grid->grid.heads;
 
-    return rows * PARTIAL_FLOATS(sweep->variant.shape.slab) * sizeof(float);
+    return rows * PARTIAL_FLOATS(launch_grid->variant.shape.dim_chunk) * sizeof(float);
 }
 
-static uint64_t counter_bytes(const struct sweep *sweep)
+static uint64_t counter_bytes(const struct launch_grid *launch_grid)
 {
-    return (uint64_t)sweep->blocks / sweep->grid.splits * sizeof(uint32_t);
+    return (uint64_t)launch_grid->blocks / launch_grid->grid.splits * sizeof(uint32_t);
 }
 
-static bool plan_sweep(const struct sweep *sweep, struct gpu_plan *plan)
+static bool plan_launch_grid(const struct launch_grid *launch_grid, struct gpu_plan *plan)
 {
-    const struct variant *variant = &sweep->variant;
+    const struct variant *variant = &launch_grid->variant;
 
-    if (sweep->blocks > LIMIT_GPU_TILES)
+    if (launch_grid->blocks > LIMIT_GPU_TILES)
         return false;
-    plan->cost_ns = LAUNCH_NS + whole_ns(sweep->cost_ns);
-    plan->least_ns = whole_ns(sweep->least_ns);
-    if (sweep->grid.splits > 1)
-        plan->workspace_bytes = partial_bytes(sweep) + counter_bytes(sweep);
-    if (plan->cost_ns <= BATCH_MAX_NS && sweep->blocks <= BATCH_MAX_BLOCKS)
-        plan->batch_key = BATCH_TAG | variant->pass << 16 | variant->type << 8 | variant->form;
+    plan->cost_ns = LAUNCH_NS + whole_ns(launch_grid->cost_ns);
+    plan->least_ns = whole_ns(launch_grid->least_ns);
+    if (launch_grid->grid.splits > 1)
+        plan->workspace_bytes = partial_bytes(launch_grid) + counter_bytes(launch_grid);
+    if (plan->cost_ns <= BATCH_MAX_NS && launch_grid->blocks <= BATCH_MAX_BLOCKS)
+        plan->batch_key = BATCH_TAG | variant->pass << 16 | variant->type << 8 | variant->dim_class;
     return true;
 }
 
@@ -92,8 +94,8 @@ static bool forward_plan(const struct gpu_target *target, const struct job *job,
     if (job->kind != JOB_FORWARD)
         return false;
 
-    const struct sweep sweep = forward_sweep(target, job);
-    return plan_sweep(&sweep, plan);
+    const struct launch_grid launch_grid = forward_launch_grid(target, job);
+    return plan_launch_grid(&launch_grid, plan);
 }
 
 static bool short_forward_plan(const struct gpu_target *target, const struct job *job, struct gpu_plan *plan)
@@ -101,24 +103,25 @@ static bool short_forward_plan(const struct gpu_target *target, const struct job
     if (job->kind != JOB_FORWARD)
         return false;
 
-    const struct sweep sweep = forward_sweep(target, job);
-    return (sweep.variant.pass == PASS_DECODE ||
+    const struct launch_grid launch_grid = forward_launch_grid(target, job);
+    return (launch_grid.variant.pass == PASS_DECODE ||
             job_scores(job) * (double)(job->dim + job->dim_v) < SHORT_PRODUCTS) &&
-           plan_sweep(&sweep, plan);
+           plan_launch_grid(&launch_grid, plan);
 }
 
-/* `seat` is the run's place in its batch. */
+/* `place` is the run's place in its batch. */
 static void entry_fill(struct attention_entry *entry, struct gpu_stream *stream, const struct gpu_run *run,
-                       const struct sweep *sweep, unsigned seat)
+                       const struct launch_grid *launch_grid, unsigned place)
 {
-    *entry = (struct attention_entry){.job = *run->job, .grid = sweep->grid, .workspace = run->workspace};
-    if (sweep->grid.splits == 1)
+    *entry =
+        (struct attention_entry){.job = *run->job, .grid = launch_grid->grid, .workspace = run->workspace};
+    if (launch_grid->grid.splits == 1)
         return;
     if (stream->counters) {
-        entry->counters = stream->counters + (uint64_t)seat * SPLIT_MAX_PANELS * sizeof(uint32_t);
+        entry->counters = stream->counters + (uint64_t)place * SPLIT_MAX_BLOCK_TILES * sizeof(uint32_t);
     } else {
-        entry->counters = run->workspace + partial_bytes(sweep);
-        stream->zero(stream, entry->counters, counter_bytes(sweep));
+        entry->counters = run->workspace + partial_bytes(launch_grid);
+        stream->zero(stream, entry->counters, counter_bytes(launch_grid));
     }
 }
 
@@ -127,33 +130,33 @@ static void batch_enqueue(const struct gpu_target *target, struct gpu_stream *st
 {
     struct attention_entry entries[ATTENTION_BATCH];
     struct attention_arguments arguments = {.count = count};
-    struct sweep sweep;
+    struct launch_grid launch_grid;
     uint32_t end = 0;
 
     for (unsigned i = 0; i < ATTENTION_BATCH; i++) {
         if (i < count) {
-            sweep = forward_sweep(target, runs[i].job);
-            entry_fill(&entries[i], stream, &runs[i], &sweep, i);
-            end += (uint32_t)sweep.blocks;
+            launch_grid = forward_launch_grid(target, runs[i].job);
+            entry_fill(&entries[i], stream, &runs[i], &launch_grid, i);
+            end += (uint32_t)launch_grid.blocks;
             runs[i].done = true;
         }
         arguments.ends[i] = end;
     }
     arguments.table = stream->upload(stream, entries, count * sizeof *entries);
     gpu_append_enqueue(target, stream, runs, count);
-    variant_launch(&sweep.variant, stream, &arguments, end);
+    variant_launch(&launch_grid.variant, stream, &arguments, end);
 }
 
 static void lone_enqueue(const struct gpu_target *target, struct gpu_stream *stream, struct gpu_run *run,
                          uint64_t budget_ns)
 {
-    const struct sweep sweep = forward_sweep(target, run->job);
+    const struct launch_grid launch_grid = forward_launch_grid(target, run->job);
     struct attention_arguments arguments = {.count = 1};
 
     if (run->cursor[0] == 0)
         gpu_append_enqueue(target, stream, run, 1);
-    entry_fill(&arguments.lone, stream, run, &sweep, 0);
-    run->done = sweep_advance(target, &sweep, stream, &arguments, &run->cursor[0], budget_ns);
+    entry_fill(&arguments.lone, stream, run, &launch_grid, 0);
+    run->done = launch_grid_advance(target, &launch_grid, stream, &arguments, &run->cursor[0], budget_ns);
 }
 
 static void forward_enqueue(const struct gpu_target *target, struct gpu_stream *stream, struct gpu_run *runs,

@@ -3,11 +3,17 @@
 #include <stdio.h>
 
 #include "base/macros.h"
+#include "kernels/gpu/family/ampere/shapes.h"
+#include "kernels/gpu/family/cdna2/shapes.h"
+#include "kernels/gpu/family/rdna3/shapes.h"
 
 /* What a processor's share of the card sustains, roughly. */
 #define BYTES_PER_NS 15
-static const double flops_per_ns[] = {
-    [GPU_CDNA] = 1000, [GPU_RDNA3] = 600, [GPU_AMPERE] = 2200, [GPU_HOPPER] = 2400};
+
+static const struct shapes *const family_shapes[] = {[GPU_CDNA2] = &cdna2_shapes,
+                                                     [GPU_RDNA3] = &rdna3_shapes,
+                                                     [GPU_AMPERE] = &ampere_shapes,
+                                                     [GPU_HOPPER] = &ampere_shapes};
 
 /* The blocks that run at once include this many of each unit, which read its rows from cache. */
 #define SECTION_SHARERS 4
@@ -27,52 +33,52 @@ static bool views_are_aligned(const struct job *job)
     return job->dim % 8 == 0 && job->dim_v % 8 == 0;
 }
 
-/* The plain forms take the maximum before they scale, so the scale must be positive, and of ordinary size. */
+/* The plain variants take the maximum before they scale, so the scale must be positive, and of ordinary size.
+ */
 static bool job_is_plain(const struct job *job)
 {
     return job_has_only(job, FEATURES_PLAIN) && job->q.type == job->k.type && job->scale > 0x1p-60F &&
            job->scale < 0x1p60F;
 }
 
-static enum form form_of(const struct job *job, enum pass pass)
+static enum dim_class dim_class_of(const struct job *job, enum pass pass)
 {
     const int64_t dim = MAX(job->dim, job->dim_v);
 
     if (job->k.type == TYPE_FP32)
-        return FORM_WIDE_FP32;
+        return CLASS_FALLBACK_FP32;
     if (dim > 256 || pass == PASS_BIAS || !views_are_aligned(job))
-        return FORM_WIDE;
-    return (pass != PASS_DECODE && job_is_plain(job) ? FORM_64 : FORM_64_GENERAL) + (dim > 64) + (dim > 128);
+        return CLASS_FALLBACK;
+    return (pass != PASS_DECODE && job_is_plain(job) ? CLASS_64 : CLASS_64_GENERAL) + (dim > 64) +
+           (dim > 128);
 }
 
 static struct variant variant_of(const struct gpu_target *target, const struct job *job, enum pass pass)
 {
-    const struct shapes *shapes = target->family == GPU_CDNA    ? &cdna_shapes
-                                  : target->family == GPU_RDNA3 ? &rdna3_shapes
-                                                                : &ampere_shapes;
-    struct variant variant = {.pass = pass, .type = job->k.type, .form = form_of(job, pass)};
+    const struct shapes *shapes = family_shapes[target->family];
+    struct variant variant = {.pass = pass, .type = job->k.type, .dim_class = dim_class_of(job, pass)};
 
-    variant.shape = SHAPE_OF(*shapes, pass, variant.form);
+    variant.shape = SHAPE_OF(*shapes, pass, variant.dim_class);
     variant.threads = variant.shape.waves * shapes->lanes;
     return variant;
 }
 
 /* How many of `length` rows the window can span. */
-static int64_t window_reach(const struct job *job, int64_t length)
+static int64_t window_length(const struct job *job, int64_t length)
 {
     return MIN(length, MIN(job->left, length) + MIN(job->right, length) + 1);
 }
 
-int64_t job_reach(const struct job *job)
+int64_t job_visible_keys(const struct job *job)
 {
-    return window_reach(job, job->seq_k);
+    return window_length(job, job->seq_k);
 }
 
 double job_scores(const struct job *job)
 {
     const double queries =
         view_is_present(&job->q_offsets) ? job->total_q : (double)job->count * (double)job->seq_q;
-    double keys = (double)job_reach(job);
+    double keys = (double)job_visible_keys(job);
 
     if (job->right == 0 && job->left >= job->seq_k)
         keys -= (double)MIN(job->seq_q, job->seq_k) / 2;
@@ -105,7 +111,7 @@ static struct block_grid grid_of(const struct gpu_target *target, const struct j
                                                : job->dim_v;
     struct block_grid grid = {
         .splits = 1,
-        .slabs = (uint32_t)DIV_UP(dim, variant->shape.slab),
+        .dim_chunks = (uint32_t)DIV_UP(dim, variant->shape.dim_chunk),
         .head_blocks = DIV_UP(group, rows),
         .section_units = pass == PASS_DECODE ? 1 : section_units(target, job),
     };
@@ -133,68 +139,75 @@ static double bias_blocks(const struct job *job, const struct shape *shape)
            axis_blocks(dbias->column, job->seq_k, shape->step);
 }
 
-/* What one processor spends on one score, held rows that are only padding included. */
-static double score_ns(const struct gpu_target *target, const struct job *job, const struct sweep *sweep)
+/* What one processor spends on one score, resident rows that are only padding included. */
+static double score_ns(const struct gpu_target *target, const struct job *job,
+                       const struct launch_grid *launch_grid)
 {
     static const double products[] = {
         [PASS_FORWARD] = 2, [PASS_DECODE] = 2, [PASS_QUERIES] = 3, [PASS_KEYS] = 4, [PASS_BIAS] = 2};
-    const enum form form = sweep->variant.form;
-    const double slowness = form == FORM_WIDE_FP32    ? 12
-                            : form == FORM_WIDE       ? 4
-                            : form >= FORM_64_GENERAL ? 2
-                                                      : 1;
-    const int64_t dim = ROUND_UP(MAX(job->dim, job->dim_v), sweep->variant.shape.slab);
+    const enum dim_class dim_class = launch_grid->variant.dim_class;
+    const double slowness = dim_class == CLASS_FALLBACK_FP32 ? 12
+                            : dim_class == CLASS_FALLBACK    ? 4
+                            : dim_class >= CLASS_64_GENERAL  ? 2
+                                                             : 1;
+    const int64_t dim = ROUND_UP(MAX(job->dim, job->dim_v), launch_grid->variant.shape.dim_chunk);
 
-    return 2 * (double)dim * products[sweep->variant.pass] * slowness / flops_per_ns[target->family];
+    return 2 * (double)dim * products[launch_grid->variant.pass] * slowness /
+           family_shapes[target->family]->flops_per_ns;
 }
 
-static double sweep_cost(const struct gpu_target *target, const struct job *job, const struct sweep *sweep)
+static double launch_grid_cost(const struct gpu_target *target, const struct job *job,
+                               const struct launch_grid *launch_grid)
 {
     const double rows =
-        (double)job->heads * (double)job->seq_q + (double)job->kv_heads * (double)job_reach(job);
+        (double)job->heads * (double)job->seq_q + (double)job->kv_heads * (double)job_visible_keys(job);
     const double bytes = job->count * rows * (double)(job->dim + job->dim_v) * type_size(job->k.type);
-    const double arithmetic = job_scores(job) * score_ns(target, job, sweep) * (1 + sweep->grid.slabs) / 2;
+    const double arithmetic =
+        job_scores(job) * score_ns(target, job, launch_grid) * (1 + launch_grid->grid.dim_chunks) / 2;
 
     return MAX(arithmetic, bytes / BYTES_PER_NS) / target->processors;
 }
 
 /* How many rows stream past the busiest block. */
-static double block_columns(const struct job *job, const struct sweep *sweep)
+static double block_columns(const struct job *job, const struct launch_grid *launch_grid)
 {
-    const struct shape *shape = &sweep->variant.shape;
+    const struct shape *shape = &launch_grid->variant.shape;
     const int32_t group = job->heads / job->kv_heads;
 
-    if (sweep->variant.pass == PASS_KEYS)
-        return (double)group * (double)(window_reach(job, job->seq_q) + shape->step);
-    if (sweep->variant.pass != PASS_BIAS)
-        return (double)job_reach(job);
+    if (launch_grid->variant.pass == PASS_KEYS)
+        return (double)group * (double)(window_length(job, job->seq_q) + shape->step);
+    if (launch_grid->variant.pass != PASS_BIAS)
+        return (double)job_visible_keys(job);
 
-    const int64_t panels = DIV_UP(job->seq_q, SHAPE_BLOCK_ROWS(*shape, PASS_BIAS));
+    const int64_t block_tiles = DIV_UP(job->seq_q, SHAPE_BLOCK_ROWS(*shape, PASS_BIAS));
     int64_t keys = ROUND_UP(job->seq_k, shape->step);
 
-    return (double)job->count * job->heads * (double)panels * (double)keys / MAX(sweep->blocks, 1);
+    return (double)job->count * job->heads * (double)block_tiles * (double)keys / MAX(launch_grid->blocks, 1);
 }
 
-static double block_cost(const struct gpu_target *target, const struct job *job, const struct sweep *sweep)
+static double block_cost(const struct gpu_target *target, const struct job *job,
+                         const struct launch_grid *launch_grid)
 {
-    const struct shape *shape = &sweep->variant.shape;
-    const double step_ns =
-        SHAPE_BLOCK_ROWS(*shape, sweep->variant.pass) * shape->step * score_ns(target, job, sweep);
+    const struct shape *shape = &launch_grid->variant.shape;
+    const double step_ns = SHAPE_BLOCK_ROWS(*shape, launch_grid->variant.pass) * shape->step *
+                           score_ns(target, job, launch_grid);
 
-    return block_columns(job, sweep) / shape->step * MAX(step_ns, MEMORY_LATENCY_NS);
+    return block_columns(job, launch_grid) / shape->step * MAX(step_ns, MEMORY_LATENCY_NS);
 }
 
-struct sweep sweep_of(const struct gpu_target *target, const struct job *job, enum pass pass)
+struct launch_grid launch_grid_of(const struct gpu_target *target, const struct job *job, enum pass pass)
 {
-    struct sweep sweep = {.variant = variant_of(target, job, pass)};
+    struct launch_grid launch_grid = {.variant = variant_of(target, job, pass)};
 
-    sweep.grid = grid_of(target, job, &sweep.variant);
-    sweep.blocks = pass == PASS_BIAS ? bias_blocks(job, &sweep.variant.shape)
-                                     : (double)job->count * job->kv_heads * sweep.grid.head_blocks *
-                                           sweep.grid.row_blocks * sweep.grid.slabs;
-    sweep.cost_ns = sweep_cost(target, job, &sweep);
-    sweep.least_ns = sweep.blocks > 0 ? SLICE_MIN_ROUNDS * block_cost(target, job, &sweep) : 0;
-    return sweep;
+    launch_grid.grid = grid_of(target, job, &launch_grid.variant);
+    launch_grid.blocks = pass == PASS_BIAS
+                             ? bias_blocks(job, &launch_grid.variant.shape)
+                             : (double)job->count * job->kv_heads * launch_grid.grid.head_blocks *
+                                   launch_grid.grid.row_blocks * launch_grid.grid.dim_chunks;
+    launch_grid.cost_ns = launch_grid_cost(target, job, &launch_grid);
+    launch_grid.least_ns =
+        launch_grid.blocks > 0 ? SLICE_MIN_ROUNDS * block_cost(target, job, &launch_grid) : 0;
+    return launch_grid;
 }
 
 void launch_blocks(struct gpu_stream *stream, struct gpu_launch *launch, uint32_t *first, uint32_t end)
@@ -210,8 +223,8 @@ void variant_launch(const struct variant *variant, struct gpu_stream *stream,
 {
     static const char *const passes[] = {"forward", "decode", "queries", "keys", "bias"};
     static const char *const types[] = {[TYPE_FP16] = "fp16", [TYPE_BF16] = "bf16", [TYPE_FP32] = "fp32"};
-    static const char *const forms[] = {"64",          "128",         "256",  "64_general",
-                                        "128_general", "256_general", "wide", "wide"};
+    static const char *const dim_classes[] = {"64",          "128",         "256",      "64_general",
+                                              "128_general", "256_general", "fallback", "fallback"};
     char module[32];
     struct gpu_launch launch = {
         .module = module,
@@ -223,24 +236,26 @@ void variant_launch(const struct variant *variant, struct gpu_stream *stream,
     };
 
     snprintf(module, sizeof module, "%s_%s_%s", passes[variant->pass], types[variant->type],
-             forms[variant->form]);
+             dim_classes[variant->dim_class]);
     launch_blocks(stream, &launch, &arguments->first_block, end);
 }
 
-bool sweep_advance(const struct gpu_target *target, const struct sweep *sweep, struct gpu_stream *stream,
-                   struct attention_arguments *arguments, uint64_t *cursor, uint64_t budget_ns)
+bool launch_grid_advance(const struct gpu_target *target, const struct launch_grid *launch_grid,
+                         struct gpu_stream *stream, struct attention_arguments *arguments, uint64_t *cursor,
+                         uint64_t budget_ns)
 {
-    const uint64_t blocks = (uint64_t)sweep->blocks, round = (uint64_t)SLICE_MIN_ROUNDS * target->processors;
+    const uint64_t blocks = (uint64_t)launch_grid->blocks,
+                   round = (uint64_t)SLICE_MIN_ROUNDS * target->processors;
     uint64_t share = blocks;
 
-    /* A panel's splits stay in one launch, which leaves its counter at zero. */
-    if (sweep->cost_ns > (double)budget_ns) {
-        share = (uint64_t)(sweep->blocks * (double)budget_ns / sweep->cost_ns);
-        share = ROUND_UP(MAX(share / round, 1) * round, sweep->grid.splits);
+    /* A block tile's splits stay in one launch, which leaves its counter at zero. */
+    if (launch_grid->cost_ns > (double)budget_ns) {
+        share = (uint64_t)(launch_grid->blocks * (double)budget_ns / launch_grid->cost_ns);
+        share = ROUND_UP(MAX(share / round, 1) * round, launch_grid->grid.splits);
     }
-    arguments->lone.grid = sweep->grid;
+    arguments->lone.grid = launch_grid->grid;
     arguments->first_block = (uint32_t)*cursor;
     *cursor = MIN(*cursor + share, blocks);
-    variant_launch(&sweep->variant, stream, arguments, (uint32_t)*cursor);
+    variant_launch(&launch_grid->variant, stream, arguments, (uint32_t)*cursor);
     return *cursor == blocks;
 }

@@ -18,13 +18,13 @@
 struct variant {
     enum pass pass;
     enum element_type type;
-    enum form form;
+    enum dim_class dim_class;
     struct shape shape;
     uint32_t threads;
 };
 
 /* One pass over one job. */
-struct sweep {
+struct launch_grid {
     struct variant variant;
     struct block_grid grid;
     double blocks; /* exact up to LIMIT_GPU_TILES and well past it */
@@ -38,13 +38,13 @@ static inline uint64_t whole_ns(double ns)
 }
 
 /* The fastest variant that can do the pass, with one split. */
-struct sweep sweep_of(const struct gpu_target *target, const struct job *job, enum pass pass);
+struct launch_grid launch_grid_of(const struct gpu_target *target, const struct job *job, enum pass pass);
 
 /* About how many scores a job's window shows. */
 double job_scores(const struct job *job);
 
 /* The most keys that one query sees. */
-int64_t job_reach(const struct job *job);
+int64_t job_visible_keys(const struct job *job);
 
 /* Launches blocks from *first, which is one of the launch's arguments, up to `end`, in as many launches as
  * they need. */
@@ -56,5 +56,6 @@ void variant_launch(const struct variant *variant, struct gpu_stream *stream,
 
 /* Launches about `budget_ns` of a lone job's blocks, from *cursor on, and returns whether they were the last.
  */
-bool sweep_advance(const struct gpu_target *target, const struct sweep *sweep, struct gpu_stream *stream,
-                   struct attention_arguments *arguments, uint64_t *cursor, uint64_t budget_ns);
+bool launch_grid_advance(const struct gpu_target *target, const struct launch_grid *launch_grid,
+                         struct gpu_stream *stream, struct attention_arguments *arguments, uint64_t *cursor,
+                         uint64_t budget_ns);

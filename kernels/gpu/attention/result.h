@@ -1,7 +1,7 @@
-/* Writes a panel's rows of out, dq, dk or dv, which are of the kernel's type or fp32. */
+/* Writes a block tile's rows of out, dq, dk or dv, which are of the kernel's type or fp32. */
 #pragma once
 
-#include "kernels/gpu/attention/panel.h"
+#include "kernels/gpu/attention/block_tile.h"
 
 /* 1, 2, 4 or 8 words, in as few stores as they fit. */
 KERNEL_INLINE void words_store(uint64_t address, const uint32_t *words, int count)
@@ -16,16 +16,16 @@ KERNEL_INLINE void words_store(uint64_t address, const uint32_t *words, int coun
 }
 
 /* One row of a result. */
-struct outlet {
+struct out_row {
     uint64_t address;
     int64_t stride;
     int32_t dims; /* 0 if the row is not real */
 };
 
-KERNEL_INLINE struct outlet outlet_of(const struct block *block, const struct view *view, struct row row,
-                                      int32_t dims)
+KERNEL_INLINE struct out_row out_row_of(const struct block *block, const struct view *view, struct row row,
+                                        int32_t dims)
 {
-    return (struct outlet){row_address(block, view, row), view->column, row.real ? dims : 0};
+    return (struct out_row){row_address(block, view, row), view->column, row.real ? dims : 0};
 }
 
 KERNEL_INLINE bool result_is_fp32(const struct view *view)
@@ -34,59 +34,59 @@ KERNEL_INLINE bool result_is_fp32(const struct view *view)
 }
 
 /* Stores `count` values, 2, 4 or 8, from `dim` on, which is a multiple of that. */
-KERNEL_INLINE void outlet_store(const struct outlet *outlet, bool fp32, int32_t dim, const float *values,
-                                int count)
+KERNEL_INLINE void out_row_store(const struct out_row *out_row, bool fp32, int32_t dim, const float *values,
+                                 int count)
 {
     uint32_t words[CHUNK];
 
-    if (WIDE) {
-        struct view row = {.address = outlet->address, .type = fp32 ? TYPE_FP32 : TYPE};
+    if (FALLBACK) {
+        struct view row = {.address = out_row->address, .type = fp32 ? TYPE_FP32 : TYPE};
         f32x8 rest = 0;
 
         FOR_EACH (i, count)
             rest[i] = values[i];
-        NO_UNROLL for (int32_t i = dim; i < MIN(dim + count, outlet->dims); i++)
+        NO_UNROLL for (int32_t i = dim; i < MIN(dim + count, out_row->dims); i++)
         {
-            view_store(&row, i * outlet->stride, rest[0]);
+            view_store(&row, i * out_row->stride, rest[0]);
             rest = __builtin_shufflevector(rest, rest, 1, 2, 3, 4, 5, 6, 7, 7);
         }
         return;
     }
     FOR_EACH (i, fp32 ? count : count / 2)
         words[i] = fp32 ? BIT_CAST(uint32_t, values[i]) : pack_operands(values[2 * i], values[2 * i + 1]);
-    if (dim < outlet->dims)
-        words_store(outlet->address + (uint32_t)dim * (fp32 ? 4 : 2), words, fp32 ? count : count / 2);
+    if (dim < out_row->dims)
+        words_store(out_row->address + (uint32_t)dim * (fp32 ? 4 : 2), words, fp32 ? count : count / 2);
 }
 
-KERNEL_INLINE void sums_store_as(const struct block *block, const struct sums *sums, const struct view *view,
-                                 int32_t dims, bool fp32)
+KERNEL_INLINE void acc_store_as(const struct block *block, const struct acc *acc, const struct view *view,
+                                int32_t dims, bool fp32)
 {
-    int32_t first = (SLAB == WIDTH ? 0 : block->panel->first_dim) + (int32_t)lane_column();
+    int32_t first = (DIM_CHUNK == WIDTH ? 0 : block->block_tile->first_dim) + (int32_t)lane_column();
 
     FOR_EACH (t, ROW_TILES) {
-        struct outlet outlets[LANE_ROWS];
+        struct out_row out_rows[LANE_ROWS];
 
         FOR_EACH (r, LANE_ROWS)
-            outlets[r] = outlet_of(block, view, held_row(block, t, r), dims);
-        FOR_EACH (d, SLAB_TILES) {
+            out_rows[r] = out_row_of(block, view, resident_row(block, t, r), dims);
+        FOR_EACH (d, DIM_CHUNK_TILES) {
             FOR_EACH (run, TILE_ELEMENTS / TILE_RUN) {
                 int e = run * TILE_RUN;
                 float values[TILE_RUN];
 
                 FOR_EACH (i, TILE_RUN)
-                    values[i] = sums->tile[t][d][e + i];
-                outlet_store(&outlets[element_row(e)], fp32, first + d * TILE + element_column(e), values,
-                             TILE_RUN);
+                    values[i] = acc->tile[t][d][e + i];
+                out_row_store(&out_rows[element_row(e)], fp32, first + d * TILE + element_column(e), values,
+                              TILE_RUN);
             }
         }
     }
 }
 
-KERNEL_INLINE void sums_store(const struct block *block, const struct sums *sums, const struct view *view,
-                              int32_t dims)
+KERNEL_INLINE void acc_store(const struct block *block, const struct acc *acc, const struct view *view,
+                             int32_t dims)
 {
     if (result_is_fp32(view))
-        sums_store_as(block, sums, view, dims, true);
+        acc_store_as(block, acc, view, dims, true);
     else
-        sums_store_as(block, sums, view, dims, false);
+        acc_store_as(block, acc, view, dims, false);
 }

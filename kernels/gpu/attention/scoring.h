@@ -3,7 +3,7 @@
 #pragma once
 
 #include "kernels/dropout.h"
-#include "kernels/gpu/attention/feed.h"
+#include "kernels/gpu/attention/source.h"
 
 typedef float score_t;
 
@@ -43,7 +43,7 @@ struct scoring {
     uint32_t options;
     float scale;                          /* as score_rules has it */
     int32_t head;                         /* of the queries, when they stream */
-    struct range clear;                   /* the columns that the window hides from none of the wave's rows */
+    struct range unmasked;                /* the columns that the window hides from none of the wave's rows */
     struct philox_key dropout[ROW_TILES]; /* of the query that this lane draws for */
 };
 
@@ -54,18 +54,18 @@ KERNEL_INLINE bool scoring_has(const struct scoring *scoring, enum option option
 
 KERNEL_INLINE int32_t scoring_head(const struct scoring *scoring, struct row row)
 {
-    return KEYS_HELD ? scoring->head : row.head;
+    return KEYS_RESIDENT ? scoring->head : row.head;
 }
 
 KERNEL_INLINE struct row drawing_row(const struct block *block, int row_tile)
 {
-    return panel_row(block, wave_first_row(block) + row_tile * TILE + lane_index() % TILE);
+    return block_tile_row(block, wave_first_row(block) + row_tile * TILE + lane_index() % TILE);
 }
 
 KERNEL_INLINE struct scoring scoring_of(const struct block *block, int32_t head)
 {
     const struct job *job = block->job;
-    struct scoring scoring = {.scale = job->scale, .head = head, .clear = wave_clear_columns(block)};
+    struct scoring scoring = {.scale = job->scale, .head = head, .unmasked = wave_unmasked_columns(block)};
 
     if (!GENERAL)
         return scoring;
@@ -74,11 +74,11 @@ KERNEL_INLINE struct scoring scoring_of(const struct block *block, int32_t head)
                      view_is_present(&job->bias) * OPTION_BIAS | view_is_present(&job->mask) * OPTION_MASK |
                      (job->dropout_threshold != 0) * OPTION_DROPOUT);
     if (scoring_has(&scoring, OPTION_SOFTCAP))
-        scoring.scale = score_rules_of(job, &block->panel->span, head).scale;
+        scoring.scale = score_rules_of(job, &block->block_tile->span, head).scale;
     if (scoring_has(&scoring, OPTION_DROPOUT)) {
         FOR_EACH (t, ROW_TILES)
-            scoring.dropout[t] =
-                dropout_key(job, block->panel->span.index, scoring_head(&scoring, drawing_row(block, t)));
+            scoring.dropout[t] = dropout_key(job, block->block_tile->span.index,
+                                             scoring_head(&scoring, drawing_row(block, t)));
     }
     return scoring;
 }
@@ -116,9 +116,9 @@ KERNEL_INLINE void scores_add_alibi(const struct block *block, const struct scor
 {
     FOR_EACH (t, ROW_TILES) {
         FOR_EACH (r, LANE_ROWS) {
-            struct row row = held_row(block, t, r);
+            struct row row = resident_row(block, t, r);
             struct score_rules rules =
-                score_rules_of(block->job, &block->panel->span, scoring_head(scoring, row));
+                score_rules_of(block->job, &block->block_tile->span, scoring_head(scoring, row));
 
             FOR_EACH (c, COLUMN_TILES) {
                 FOR_EACH (e, TILE_ELEMENTS) {
@@ -126,7 +126,7 @@ KERNEL_INLINE void scores_add_alibi(const struct block *block, const struct scor
 
                     if (element_row(e) == r)
                         scores->tile[t][c][e] =
-                            score_biased(&rules, scores->tile[t][c][e], KEYS_HELD ? -past : past, -0.0F);
+                            score_biased(&rules, scores->tile[t][c][e], KEYS_RESIDENT ? -past : past, -0.0F);
                 }
             }
         }
@@ -137,17 +137,17 @@ KERNEL_INLINE void scores_add_alibi(const struct block *block, const struct scor
 KERNEL_INLINE void scores_apply_view(const struct block *block, const struct scoring *scoring, int32_t first,
                                      const struct view *view, uint32_t type, struct scores *scores)
 {
-    int64_t stride = KEYS_HELD ? view->row : view->column;
-    int32_t last = feed_length(block) - 1;
+    int64_t stride = KEYS_RESIDENT ? view->row : view->column;
+    int32_t last = source_length(block) - 1;
 
     FOR_EACH (t, ROW_TILES) {
         int64_t starts[LANE_ROWS];
 
         FOR_EACH (r, LANE_ROWS) {
-            struct row row = held_row(block, t, r);
+            struct row row = resident_row(block, t, r);
 
-            starts[r] = view_index(view, block->panel->span.index, scoring_head(scoring, row),
-                                   KEYS_HELD ? 0 : row.index, KEYS_HELD ? row.index : 0);
+            starts[r] = view_index(view, block->block_tile->span.index, scoring_head(scoring, row),
+                                   KEYS_RESIDENT ? 0 : row.index, KEYS_RESIDENT ? row.index : 0);
         }
         FOR_EACH (c, COLUMN_TILES) {
             FOR_EACH (e, TILE_ELEMENTS) {
@@ -172,7 +172,7 @@ KERNEL_INLINE void scores_hide_outside_window(const struct block *block, int32_t
         uint32_t offset[LANE_ROWS], length[LANE_ROWS];
 
         FOR_EACH (r, LANE_ROWS) {
-            struct range seen = row_reach(block->panel, held_row(block, t, r));
+            struct range seen = row_visible(block->block_tile, resident_row(block, t, r));
 
             offset[r] = (uint32_t)score_column(first, 0, 0) - (uint32_t)seen.begin;
             length[r] = seen.end > seen.begin ? (uint32_t)(seen.end - seen.begin) : 0;
@@ -204,7 +204,7 @@ KERNEL_INLINE void scores_bias_and_hide(const struct block *block, const struct 
     }
     if (scoring_has(scoring, OPTION_MASK))
         scores_apply_view(block, scoring, first, &job->mask, TYPE_BOOL, scores);
-    if (UNLIKELY(first < scoring->clear.begin || first + WAVE_COLUMNS > scoring->clear.end))
+    if (UNLIKELY(first < scoring->unmasked.begin || first + WAVE_COLUMNS > scoring->unmasked.end))
         scores_hide_outside_window(block, first, scores);
 }
 
@@ -213,17 +213,18 @@ KERNEL_INLINE void scores_bias_and_hide(const struct block *block, const struct 
 KERNEL_INLINE uint32_t tile_draw(const struct block *block, const struct scoring *scoring, int row_tile,
                                  int32_t column)
 {
-    const struct panel *panel = block->panel;
+    const struct block_tile *block_tile = block->block_tile;
     uint32_t half = lane_index() / TILE % 2 * DROPOUT_GROUP, kept = 0;
-    int32_t query = KEYS_HELD ? column + (int32_t)(lane_index() % TILE) : drawing_row(block, row_tile).index;
+    int32_t query =
+        KEYS_RESIDENT ? column + (int32_t)(lane_index() % TILE) : drawing_row(block, row_tile).index;
     int32_t key =
-        KEYS_HELD ? panel->indexes.begin + (int32_t)wave_first_row(block) + row_tile * TILE : column;
-    int64_t position = panel->span.k_start + key + half;
+        KEYS_RESIDENT ? block_tile->indexes.begin + (int32_t)wave_first_row(block) + row_tile * TILE : column;
+    int64_t position = block_tile->span.k_start + key + half;
     uint32_t skipped = (uint32_t)position % DROPOUT_GROUP;
 
     NO_UNROLL for (uint32_t i = 0; i < (skipped ? 2 : 1); i++) kept |=
         dropout_keep_group(scoring->dropout[row_tile], block->job->dropout_threshold,
-                           panel->span.q_start + query, (position >> DROPOUT_GROUP_BITS) + i)
+                           block_tile->span.q_start + query, (position >> DROPOUT_GROUP_BITS) + i)
         << i * DROPOUT_GROUP;
     kept = (kept >> skipped & 0xFF) << half;
     return kept | wave_read(kept, lane_index() ^ TILE);
@@ -238,9 +239,9 @@ KERNEL_INLINE void weights_drop(const struct block *block, const struct scoring 
 
         FOR_EACH (e, TILE_ELEMENTS) {
             uint32_t row = lane_row(element_row(e)), column = (uint32_t)score_column(0, 0, e);
-            uint32_t bits = wave_read(kept, KEYS_HELD ? column : row);
+            uint32_t bits = wave_read(kept, KEYS_RESIDENT ? column : row);
 
-            weights->tile[t][c][e] *= bits >> (KEYS_HELD ? row : column) & 1 ? 1 : factor;
+            weights->tile[t][c][e] *= bits >> (KEYS_RESIDENT ? row : column) & 1 ? 1 : factor;
         }
     }
 }

@@ -1,25 +1,25 @@
 /* The online softmax of a wave's rows.
  *
- * A row's weights are exp2((score - peak) * unit + LIFT), where `unit` holds log2(e) and, in the plain forms,
- * the scale. The peak is the maximum as of its last move. It moves only when a score passes it by SLACK, so
- * that in most steps no lane hears from another and no sum is rescaled.
+ * A row's weights are exp2((score - running_max) * unit + SOFTMAX_P_EXPONENT), where `unit` holds log2(e)
+ * and, in the plain variants, the scale. The running maximum is raised only when a score passes it by
+ * SOFTMAX_THRESHOLD, so most steps exchange nothing between lanes and rescale no accumulator.
  *
- * A weight then takes one FMA and one exponential. But the FMA's offset is rounded, which matters once a peak
- * is far from zero; as long as one is, the peaks are subtracted first. Peaks start at the lowest float. */
+ * A weight then takes one FMA and one exponential. But the FMA's offset is rounded, which matters when the
+ * maximum is far from zero, so then the maximum is subtracted first. It starts at the lowest float. */
 #pragma once
 
 #include "kernels/gpu/attention/scoring.h"
 
 /* Weights stay below 2^15, and use the exponents that fp16 has above 1. */
-#define SOFTMAX_LIFT (TILE_FP16 ? 10 : 0)
-#define SOFTMAX_SLACK 5
+#define SOFTMAX_P_EXPONENT (TILE_FP16 ? 10 : 0)
+#define SOFTMAX_THRESHOLD 5
 #define SOFTMAX_FAR (TYPE == TYPE_FP32 ? 0 : 1024)
 #define LOWEST (-__FLT_MAX__)
 
 struct softmax {
     float unit;
     bool far;
-    float peak[ROW_TILES][LANE_ROWS];
+    float running_max[ROW_TILES][LANE_ROWS];
     float total[ROW_TILES][LANE_ROWS]; /* of this lane's weights */
 };
 
@@ -35,27 +35,28 @@ KERNEL_INLINE struct softmax softmax_start(const struct job *job)
 
     FOR_EACH (t, ROW_TILES)
         FOR_EACH (r, LANE_ROWS)
-            softmax.peak[t][r] = LOWEST;
+            softmax.running_max[t][r] = LOWEST;
     return softmax;
 }
 
-KERNEL_INLINE float lane_peak(const struct scores *scores, int row_tile, int r)
+KERNEL_INLINE float lane_max(const struct scores *scores, int row_tile, int r)
 {
-    float peak = LOWEST;
+    float running_max = LOWEST;
 
     FOR_EACH (c, COLUMN_TILES)
         FOR_EACH (e, TILE_ELEMENTS)
             if (element_row(e) == r)
-                peak = __builtin_fmaxf(peak, scores->tile[row_tile][c][e]);
-    return peak;
+                running_max = __builtin_fmaxf(running_max, scores->tile[row_tile][c][e]);
+    return running_max;
 }
 
 KERNEL_INLINE float softmax_offset(const struct softmax *softmax, int row_tile, int r)
 {
-    return SOFTMAX_LIFT + EXCESS_LOG2 - softmax->peak[row_tile][r] * (softmax->far ? 0 : softmax->unit);
+    return SOFTMAX_P_EXPONENT + EXCESS_LOG2 -
+           softmax->running_max[row_tile][r] * (softmax->far ? 0 : softmax->unit);
 }
 
-KERNEL_INLINE void softmax_move_peaks(struct softmax *softmax, struct scores *scores, struct sums *sums)
+KERNEL_INLINE void softmax_raise_max(struct softmax *softmax, struct scores *scores, struct acc *acc)
 {
     bool far = false;
 
@@ -63,30 +64,31 @@ KERNEL_INLINE void softmax_move_peaks(struct softmax *softmax, struct scores *sc
         float factors[LANE_ROWS];
 
         FOR_EACH (r, LANE_ROWS) {
-            float peak = __builtin_fmaxf(softmax->peak[t][r], row_max(lane_peak(scores, t, r)));
+            float running_max = __builtin_fmaxf(softmax->running_max[t][r], row_max(lane_max(scores, t, r)));
 
-            factors[r] = fast_exp2((softmax->peak[t][r] - peak) * softmax->unit);
-            softmax->peak[t][r] = peak;
+            factors[r] = fast_exp2((softmax->running_max[t][r] - running_max) * softmax->unit);
+            softmax->running_max[t][r] = running_max;
             softmax->total[t][r] *= factors[r];
-            far |= __builtin_fabsf(peak * softmax->unit) >= SOFTMAX_FAR;
+            far |= __builtin_fabsf(running_max * softmax->unit) >= SOFTMAX_FAR;
         }
-        sums_scale(sums, t, factors);
+        acc_scale(acc, t, factors);
     }
     softmax->far = wave_any(far);
     FOR_EACH_TILE (t, c)
-        scores->tile[t][c] -= tile_of_rows(softmax->peak[t]) * (softmax->far ? 1.0F : 0.0F);
+        scores->tile[t][c] -= tile_of_rows(softmax->running_max[t]) * (softmax->far ? 1.0F : 0.0F);
 }
 
-/* Turns a step's scores into weights, and keeps the sums in step with the peaks. */
-KERNEL_INLINE void softmax_step(struct softmax *softmax, struct scores *scores, struct sums *sums)
+/* Turns a step's scores into weights, and rescales the accumulators when a maximum rises. */
+KERNEL_INLINE void softmax_step(struct softmax *softmax, struct scores *scores, struct acc *acc)
 {
     bool passed = softmax->far;
 
     FOR_EACH (t, ROW_TILES)
         FOR_EACH (r, LANE_ROWS)
-            passed |= (lane_peak(scores, t, r) - softmax->peak[t][r]) * softmax->unit > SOFTMAX_SLACK;
+            passed |=
+                (lane_max(scores, t, r) - softmax->running_max[t][r]) * softmax->unit > SOFTMAX_THRESHOLD;
     if (UNLIKELY(wave_any(passed)))
-        softmax_move_peaks(softmax, scores, sums);
+        softmax_raise_max(softmax, scores, acc);
 
     FOR_EACH (t, ROW_TILES) {
         float offsets[LANE_ROWS];
@@ -114,16 +116,16 @@ KERNEL_INLINE float softmax_total(const struct softmax *softmax, int row_tile, i
 }
 
 /* Adds the sink to a row that has seen all its keys, writes its statistics if `reports`, and returns what its
- * sums must be multiplied by. */
-KERNEL_INLINE float softmax_finish(const struct block *block, struct row row, float peak, float total,
+ * accumulators must be multiplied by. */
+KERNEL_INLINE float softmax_finish(const struct block *block, struct row row, float running_max, float total,
                                    bool reports)
 {
     const struct job *job = block->job;
-    const float drop = 1.0F / (1 << SOFTMAX_LIFT);
-    float max = total != 0 ? peak * softmax_scale(job) : -INFINITE, sum = total * drop, kept = 1;
+    const float drop = 1.0F / (1 << SOFTMAX_P_EXPONENT);
+    float max = total != 0 ? running_max * softmax_scale(job) : -INFINITE, sum = total * drop, kept = 1;
 
     if (view_is_present(&job->sinks)) {
-        float sink = *VIEW_AT(const float, &job->sinks, block->panel->span.index, row.head, 0, 0);
+        float sink = *VIEW_AT(const float, &job->sinks, block->block_tile->span.index, row.head, 0, 0);
         float lesser = sink == -INFINITE ? 0 : fast_exp2(-__builtin_fabsf(sink - max) * SCORE_LOG2E);
 
         kept = sink > max ? lesser : 1;

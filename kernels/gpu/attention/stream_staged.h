@@ -1,11 +1,11 @@
-/* stream.h through registers. A step's rows are loaded a whole step ahead, and each image is written while
+/* stream.h through registers. A step's rows are loaded a whole step ahead, and each LDS tile is written while
  * the waves are at the product that does not read it, so one of each is enough:
  *
- *     write row images | barrier | write across images, load the next step, dot | barrier | mix
+ *     write B tiles | barrier | write V tiles, load the next step, mma_abt | barrier | mma_ab
  */
 #pragma once
 
-#include "kernels/gpu/attention/held.h"
+#include "kernels/gpu/attention/resident.h"
 
 enum {
     THREAD_PATCHES = THREAD_ROWS / PATCH_ROWS,
@@ -13,21 +13,21 @@ enum {
 };
 
 struct stream_memory {
-    char row_image[DOTTED_SIDES][ROW_IMAGE_BYTES(STEP)] __attribute__((aligned(128)));
-    char across_image[MIXED_SIDES][ACROSS_IMAGE_BYTES(STEP)];
-    struct step_notes notes[2]; /* both products' phases read them */
+    char b_tile[ABT_SIDES][B_TILE_BYTES(STEP)] __attribute__((aligned(128)));
+    char v_tile[AB_SIDES][V_TILE_BYTES(STEP)];
+    struct step_bwd_stats bwd_stats[2]; /* both products' phases read them */
 };
 
 struct stream {
     SHARED struct stream_memory *memory;
-    struct feed feed;
+    struct source source;
     uint64_t next;    /* where the first row of the next fetch lies, if rows lie evenly */
     uint32_t offset;  /* from there to this thread's first chunk */
-    int32_t even_end; /* the feed's, or 0 if the offsets do not fit */
+    int32_t even_end; /* the source's, or 0 if the offsets do not fit */
     int32_t fetched;  /* the first row of the next fetch */
     int32_t end;
     struct patch patch[THREAD_PATCHES];
-    float note;
+    float stat;
 };
 
 KERNEL_INLINE u32x4 *stream_chunk(struct stream *stream, int row)
@@ -40,7 +40,7 @@ KERNEL_INLINE void stream_fetch_evenly(struct stream *stream)
 {
     stream->offset = lane_pinned(stream->offset);
     FOR_EACH (i, THREAD_ROWS) {
-        uint64_t row = stream->next + (uint64_t)(i * stream->feed.stride);
+        uint64_t row = stream->next + (uint64_t)(i * stream->source.stride);
 
         *stream_chunk(stream, i) =
             *(const GLOBAL u32x4 *)((const GLOBAL char *)(uintptr_t)row + stream->offset);
@@ -56,7 +56,8 @@ KERNEL_INLINE void stream_fetch_rows(struct stream *stream, const struct block *
         stream_fetch_evenly(stream);
         return;
     }
-    feed_locate(block, &stream->feed, stream->fetched + (int32_t)thread_first_row(), THREAD_ROWS, addresses);
+    source_locate(block, &stream->source, stream->fetched + (int32_t)thread_first_row(), THREAD_ROWS,
+                  addresses);
     FOR_EACH (i, THREAD_ROWS)
         *stream_chunk(stream, i) =
             *(const GLOBAL u32x4 *)(uintptr_t)(addresses[i] + thread_chunk_offset(block));
@@ -66,68 +67,69 @@ KERNEL_INLINE void stream_fetch(struct stream *stream, const struct block *block
 {
     if (stream->fetched < stream->end && thread_fetches(block))
         stream_fetch_rows(stream, block);
-    if (stream->fetched < stream->end && thread_fetches_note())
-        stream->note = *feed_note(&stream->feed, stream->fetched);
-    stream->next += (uint64_t)stream->feed.stride * STEP;
+    if (stream->fetched < stream->end && thread_fetches_bwd_stat())
+        stream->stat = *source_bwd_stat(&stream->source, stream->fetched);
+    stream->next += (uint64_t)stream->source.stride * STEP;
     stream->fetched += STEP;
 }
 
 KERNEL_INLINE void stream_open(struct stream *stream, const struct block *block,
                                SHARED struct stream_memory *memory, int32_t head, struct range rows)
 {
-    *stream = (struct stream){memory, feed_of(block, head), .fetched = rows.begin, .end = rows.end};
-    uint64_t first = stream->feed.origin + (uint64_t)(rows.begin * stream->feed.stride);
+    *stream = (struct stream){memory, source_of(block, head), .fetched = rows.begin, .end = rows.end};
+    uint64_t first = stream->source.origin + (uint64_t)(rows.begin * stream->source.stride);
     stream->next = (uint64_t)wave_uniform(first >> 32) << 32 | wave_uniform((uint32_t)first);
-    stream->offset = thread_first_row() * (uint32_t)stream->feed.stride + thread_chunk_offset(block);
-    stream->even_end = (uint64_t)stream->feed.stride < INT32_MAX / STEP ? stream->feed.even_end : 0;
+    stream->offset = thread_first_row() * (uint32_t)stream->source.stride + thread_chunk_offset(block);
+    stream->even_end = (uint64_t)stream->source.stride < INT32_MAX / STEP ? stream->source.even_end : 0;
     stream_fetch(stream, block);
 }
 
-KERNEL_INLINE void stream_prime(void)
+KERNEL_INLINE void stream_await_first(void)
 {
-    if (KEYS_HELD)
+    if (KEYS_RESIDENT)
         shared_barrier();
 }
 
-KERNEL_INLINE SHARED struct step_notes *stream_notes_at(const struct stream *stream, int32_t fetched)
+KERNEL_INLINE SHARED struct step_bwd_stats *stream_bwd_stats_at(const struct stream *stream, int32_t fetched)
 {
-    return &stream->memory->notes[(uint32_t)fetched / STEP % 2];
+    return &stream->memory->bwd_stats[(uint32_t)fetched / STEP % 2];
 }
 
-KERNEL_INLINE void stream_dot(struct stream *stream, const struct block *block, const struct held *held,
-                              uint32_t side, struct scores *scores)
+KERNEL_INLINE void stream_mma_abt(struct stream *stream, const struct block *block,
+                                  const struct resident *resident, uint32_t side, struct scores *scores)
 {
     SHARED struct stream_memory *memory = stream->memory;
     uint32_t own = own_side(block);
 
-    if (side_is_dotted(own) && thread_fetches(block)) {
+    if (side_in_mma_abt(own) && thread_fetches(block)) {
         FOR_EACH (p, THREAD_PATCHES)
-            row_image_store(memory->row_image[own % DOTTED_SIDES], thread_first_row() + p * PATCH_ROWS,
-                            thread_chunk(), &stream->patch[p]);
+            b_tile_store(memory->b_tile[own % ABT_SIDES], thread_first_row() + p * PATCH_ROWS, thread_chunk(),
+                         &stream->patch[p]);
     }
-    if (thread_fetches_note())
-        *step_note(stream_notes_at(stream, stream->fetched + STEP)) = stream->note + note_excess();
+    if (thread_fetches_bwd_stat())
+        *step_bwd_stat(stream_bwd_stats_at(stream, stream->fetched + STEP)) =
+            stream->stat + bwd_stat_excess();
     shared_barrier();
 
-    if (side_is_mixed(own) && thread_fetches(block)) {
+    if (side_in_mma_ab(own) && thread_fetches(block)) {
         FOR_EACH (p, THREAD_PATCHES)
-            across_image_store(memory->across_image[own % MIXED_SIDES], thread_first_row() + p * PATCH_ROWS,
-                               thread_chunk(), &stream->patch[p]);
+            v_tile_store(memory->v_tile[own % AB_SIDES], thread_first_row() + p * PATCH_ROWS, thread_chunk(),
+                         &stream->patch[p]);
     }
     stream_fetch(stream, block);
-    held_dot(block, held, memory->row_image[side], scores);
+    resident_mma_abt(block, resident, memory->b_tile[side], scores);
 }
 
-KERNEL_INLINE void stream_turn(struct stream *stream, const struct block *block)
+KERNEL_INLINE void stream_barrier(struct stream *stream, const struct block *block)
 {
     (void)stream, (void)block;
     shared_barrier();
 }
 
-KERNEL_INLINE void stream_mix(const struct stream *stream, const struct block *block,
-                              const struct scores *weights, uint32_t side, struct sums *sums)
+KERNEL_INLINE void stream_mma_ab(const struct stream *stream, const struct block *block,
+                                 const struct scores *weights, uint32_t side, struct acc *acc)
 {
-    held_mix(block, weights, stream->memory->across_image[side % MIXED_SIDES], sums);
+    resident_mma_ab(block, weights, stream->memory->v_tile[side % AB_SIDES], acc);
 }
 
 KERNEL_INLINE void stream_advance(struct stream *stream)
@@ -135,9 +137,9 @@ KERNEL_INLINE void stream_advance(struct stream *stream)
     (void)stream;
 }
 
-KERNEL_INLINE const SHARED struct step_notes *stream_notes(const struct stream *stream)
+KERNEL_INLINE const SHARED struct step_bwd_stats *stream_bwd_stats(const struct stream *stream)
 {
-    return stream_notes_at(stream, stream->fetched);
+    return stream_bwd_stats_at(stream, stream->fetched);
 }
 
 KERNEL_INLINE uint32_t stream_parity(const struct stream *stream)

@@ -1,24 +1,21 @@
 /* The constants of the variant that is being compiled. The build gives PASS, TYPE, GENERAL, and WIDTH, which
- * is 0 for the wide forms. */
+ * is 0 for the fallback variants. */
 #pragma once
 
 #include "kernels/gpu/attention/arguments.h"
-#include "kernels/gpu/attention/shape.h"
+#include "kernels/gpu/family.h"
+#include FAMILY_HEADER(shapes.h)
 
-#if defined(__NVPTX__)
-#define SHAPES ampere_shapes
-#elif defined(__GFX11__)
-#define SHAPES rdna3_shapes
-#else
-#define SHAPES cdna_shapes
-#endif
+#define SHAPES_NAMED(family) family##_shapes
+#define SHAPES_OF(family) SHAPES_NAMED(family)
+#define SHAPES SHAPES_OF(GPU_FAMILY)
 
-#define WIDE (WIDTH == 0)
-#define FORM                            \
-    (TYPE == TYPE_FP32 ? FORM_WIDE_FP32 \
-     : WIDE            ? FORM_WIDE      \
-                       : (GENERAL ? FORM_64_GENERAL : FORM_64) + WIDTH / 128)
-#define SHAPE SHAPE_OF(SHAPES, PASS, FORM)
+#define FALLBACK (WIDTH == 0)
+#define DIM_CLASS                            \
+    (TYPE == TYPE_FP32 ? CLASS_FALLBACK_FP32 \
+     : FALLBACK        ? CLASS_FALLBACK      \
+                       : (GENERAL ? CLASS_64_GENERAL : CLASS_64) + WIDTH / 128)
+#define SHAPE SHAPE_OF(SHAPES, PASS, DIM_CLASS)
 
 enum {
     WAVES = SHAPE.waves,
@@ -26,12 +23,12 @@ enum {
     BLOCK_ROWS = SHAPE_BLOCK_ROWS(SHAPE, PASS),
     STEP = SHAPE.step,
     WAVE_COLUMNS = PASS == PASS_DECODE ? STEP / WAVES : STEP, /* the streamed rows that one wave sees */
-    SLAB = SHAPE.slab,
+    DIM_CHUNK = SHAPE.dim_chunk,
     SHARED_BYTES = SHAPE.shared_kib * 1024,
-    IMAGE_DIM = WIDE ? SLAB : WIDTH,
+    LDS_DIM = FALLBACK ? DIM_CHUNK : WIDTH,
     TILE_FP16 = TYPE == TYPE_FP16,
     BACKWARD = PASS != PASS_FORWARD && PASS != PASS_DECODE,
-    KEYS_HELD = PASS == PASS_KEYS,
+    KEYS_RESIDENT = PASS == PASS_KEYS,
 };
 
 #include "kernels/gpu/tile.h"
@@ -40,11 +37,11 @@ enum {
     THREADS = WAVES * WAVE_LANES,
     ROW_TILES = WAVE_ROWS / TILE,
     COLUMN_TILES = WAVE_COLUMNS / TILE,
-    SLAB_TILES = SLAB / TILE,
-    PARKED_DEPTHS = SHAPE.parked / TILE_DEPTH,
+    DIM_CHUNK_TILES = DIM_CHUNK / TILE,
+    LDS_DEPTHS = SHAPE.in_lds / TILE_DEPTH,
 };
 
-/* What is added to the exponent of a weight for weights_of(). The planes of fp32 are exact, and dbias has no
+/* What is added to the exponent of a weight for frag_p_of(). The planes of fp32 are exact, and dbias has no
  * second product. */
 #define EXCESS (TYPE == TYPE_FP32 || PASS == PASS_BIAS ? 0.0F : WEIGHT_EXCESS)
 #define EXCESS_LOG2 ((EXCESS - EXCESS * EXCESS / 2) * 1.44269504F)
@@ -57,12 +54,12 @@ struct scores {
 };
 
 /* A wave's rows of the result. */
-struct sums {
-    tile_t tile[ROW_TILES][SLAB_TILES];
+struct acc {
+    tile_t tile[ROW_TILES][DIM_CHUNK_TILES];
 };
 
-KERNEL_INLINE void sums_scale(struct sums *sums, int row_tile, const float factors[LANE_ROWS])
+KERNEL_INLINE void acc_scale(struct acc *acc, int row_tile, const float factors[LANE_ROWS])
 {
-    FOR_EACH (d, SLAB_TILES)
-        sums->tile[row_tile][d] *= tile_of_rows(factors);
+    FOR_EACH (d, DIM_CHUNK_TILES)
+        acc->tile[row_tile][d] *= tile_of_rows(factors);
 }

@@ -2,7 +2,7 @@
 
 # A family is compiled once, for its first target. See relabel.sh for the others.
 gpu_families = {
-  'cdna': ['gfx90a'],
+  'cdna2': ['gfx90a'],
   'rdna3': ['gfx1100', 'gfx1101', 'gfx1102', 'gfx1103'],
   'ampere': ['sm_80'],
   'hopper': ['sm_90a'],
@@ -70,7 +70,7 @@ foreach family, members : gpu_families
   endif
 
   foreach module : gpu_modules
-    if family not in module.get('families', ['cdna', 'rdna3', 'ampere'])
+    if family not in module.get('families', ['cdna2', 'rdna3', 'ampere'])
       continue
     endif
     settings = {}
@@ -83,7 +83,7 @@ foreach family, members : gpu_families
 
     stem = module['name'] + '.' + target
     source = files('..' / module['source'])
-    defines = ['-DGPU_THREADS=@0@'.format(settings['threads'])]
+    defines = ['-DGPU_THREADS=@0@'.format(settings['threads']), '-DGPU_FAMILY=' + (family == 'hopper' ? 'ampere' : family)]
     foreach define : settings['defines']
       defines += '-D' + define
     endforeach

@@ -6,12 +6,6 @@
 #define KERNEL_ARGUMENTS(name) ((const CONSTANT void *)__builtin_amdgcn_kernarg_segment_ptr())
 #define SCALAR_LOADS true
 
-#ifdef __GFX11__
-#define WAVE_LANES 32
-#else
-#define WAVE_LANES 64
-#endif
-
 /* The same value, but the compiler cannot move what is computed from it to an earlier place. */
 KERNEL_INLINE uint32_t lane_pinned(uint32_t value)
 {
@@ -25,7 +19,7 @@ KERNEL_INLINE uint32_t thread_index(void)
 {
     uint32_t index = __builtin_amdgcn_workitem_id_x();
 
-#ifdef GPU_FRUGAL
+#ifdef GPU_REMATERIALIZE
     index = lane_pinned(index);
     __builtin_assume(index < GPU_THREADS);
 #endif

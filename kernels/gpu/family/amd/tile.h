@@ -1,9 +1,9 @@
 /* What the tile layers of CDNA and RDNA3 share.
  *
- * Both compute the transpose of each product, with the held rows as the instruction's columns. A lane then
- * has one row of a tile, and the scores come out where the second product takes its weights.
+ * Both compute the transpose of each product, with the resident rows as the instruction's columns. A lane
+ * then has one row of a tile, and the scores come out where the second product takes its weights.
  *
- * Neither can transpose as it reads shared memory, so the across image is transposed as it is written. Its
+ * Neither can transpose as it reads shared memory, so the V tile is transposed as it is written. Its
  * unit is one dim of a patch's four rows, 8 bytes. Two dims make a 16-byte write, and the four writes of a
  * patch go to four planes:
  *
@@ -20,8 +20,8 @@
 #define TILE_ELEMENTS (TILE * TILE / WAVE_LANES)
 #define TILE_RUN TILE_ELEMENTS
 
-#define PLANE_PITCH (IMAGE_DIM * 2 + 32)
-#define ACROSS_IMAGE_BYTES(rows) ((rows) * PLANE_PITCH)
+#define PLANE_PITCH (LDS_DIM * 2 + 32)
+#define V_TILE_BYTES(rows) ((rows) * PLANE_PITCH)
 
 typedef float tile_t __attribute__((ext_vector_type(TILE_ELEMENTS)));
 
@@ -47,13 +47,13 @@ KERNEL_INLINE uint32_t lane_column(void)
     return lane_index() / TILE * TILE_RUN;
 }
 
-KERNEL_INLINE int left_row(int i)
+KERNEL_INLINE int frag_a_row(int i)
 {
     (void)i;
     return 0;
 }
 
-KERNEL_INLINE void left_arrange(const u32x4 *chunks)
+KERNEL_INLINE void frag_a_arrange(const u32x4 *chunks)
 {
     (void)chunks;
 }
@@ -69,19 +69,19 @@ KERNEL_INLINE uint32_t high_halves(uint32_t first, uint32_t second)
 }
 
 /* `row` is the first of a patch. */
-KERNEL_INLINE uint32_t across_image_offset(uint32_t row, uint32_t dim)
+KERNEL_INLINE uint32_t v_tile_offset(uint32_t row, uint32_t dim)
 {
     return (row + dim % CHUNK / 2) * PLANE_PITCH + dim / CHUNK * CHUNK_BYTES + dim % 2 * 8;
 }
 
-KERNEL_INLINE void across_image_store(SHARED char *image, uint32_t row, uint32_t chunk,
-                                      const struct patch *patch)
+KERNEL_INLINE void v_tile_store(SHARED char *lds_tile, uint32_t row, uint32_t chunk,
+                                const struct patch *patch)
 {
     FOR_EACH (plane, 4) {
         uint32_t a = patch->chunk[0][plane], b = patch->chunk[1][plane];
         uint32_t c = patch->chunk[2][plane], d = patch->chunk[3][plane];
 
-        *(SHARED u32x4 *)(image + across_image_offset(row, chunk * CHUNK) + plane * PLANE_PITCH) =
+        *(SHARED u32x4 *)(lds_tile + v_tile_offset(row, chunk * CHUNK) + plane * PLANE_PITCH) =
             (u32x4){low_halves(a, b), low_halves(c, d), high_halves(a, b), high_halves(c, d)};
     }
 }

@@ -18,7 +18,7 @@
 
 KERNEL_INLINE uint32_t thread_index(void)
 {
-#ifdef GPU_FRUGAL
+#ifdef GPU_REMATERIALIZE
     uint32_t index;
 
     __asm__ volatile("mov.u32 %0, %%tid.x;" : "=r"(index));

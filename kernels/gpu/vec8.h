@@ -3,21 +3,21 @@
 
 #include "kernels/gpu/target.h"
 
-KERNEL_INLINE f32x8 octet_unpack(u32x4 chunk, uint32_t type)
+KERNEL_INLINE f32x8 vec8_unpack(u32x4 chunk, uint32_t type)
 {
-    f32x8 octet;
+    f32x8 vec8;
 
     UNROLL for (int i = 0; i < 8; i++)
     {
         uint16_t bits = (uint16_t)(chunk[i / 2] >> i % 2 * 16);
 
-        octet[i] = type == TYPE_FP16 ? fp16_to_float(bits) : bf16_to_float(bits);
+        vec8[i] = type == TYPE_FP16 ? fp16_to_float(bits) : bf16_to_float(bits);
     }
-    return octet;
+    return vec8;
 }
 
 /* Eight whole and aligned floats. */
-KERNEL_INLINE f32x8 octet_load_fp32(uint64_t address)
+KERNEL_INLINE f32x8 vec8_load_fp32(uint64_t address)
 {
     const GLOBAL f32x4 *halves = (const GLOBAL f32x4 *)(uintptr_t)address;
 
@@ -25,15 +25,15 @@ KERNEL_INLINE f32x8 octet_load_fp32(uint64_t address)
 }
 
 /* Elements `first` onwards of the row at `address`, one at a time; zeros from element `end` on. */
-KERNEL_INLINE f32x8 octet_gather(uint64_t address, uint32_t type, int64_t stride, int32_t first, int32_t end)
+KERNEL_INLINE f32x8 vec8_gather(uint64_t address, uint32_t type, int64_t stride, int32_t first, int32_t end)
 {
     struct view row = {.address = address, .type = type};
-    f32x8 octet = 0;
+    f32x8 vec8 = 0;
 
     NO_UNROLL for (int32_t i = MIN(first + 8, end) - 1; i >= first; i--)
     {
-        octet = __builtin_shufflevector(octet, octet, 0, 0, 1, 2, 3, 4, 5, 6);
-        octet[0] = view_load(&row, i * stride);
+        vec8 = __builtin_shufflevector(vec8, vec8, 0, 0, 1, 2, 3, 4, 5, 6);
+        vec8[0] = view_load(&row, i * stride);
     }
-    return octet;
+    return vec8;
 }

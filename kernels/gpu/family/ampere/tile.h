@@ -7,6 +7,7 @@
  * A dot product may take its dims in any order, so lane t takes chunk t of both operands whole. */
 #pragma once
 
+#define TILE_COPIES_ASYNC
 #define WEIGHT_EXCESS 0.0F
 
 #define TILE_ELEMENTS 8
@@ -15,31 +16,31 @@
 #define ROW_LANES 4
 #define ROW_LANES_APART 1
 #define TILE_DEPTH 32
-#define LEFT_CHUNKS 2
-#define LEFT_LANES WAVE_LANES
+#define FRAG_CHUNKS 2
+#define FRAG_LANES WAVE_LANES
 
-/* One image serves both products. It starts on a line, and so do its rows: cp.async reads a line of global
+/* One LDS tile serves both products. It starts on a line, and so do its rows: cp.async reads a line of global
  * memory in pieces, some of them twice, unless it goes to one line of shared memory. */
 #define LINE_BYTES 128
-#define IMAGE_PITCH (IMAGE_DIM * 2)
-#define ROW_IMAGE_BYTES(rows) ((rows) * IMAGE_PITCH)
-#define ACROSS_IMAGE_BYTES(rows) ROW_IMAGE_BYTES(rows)
+#define LDS_PITCH (LDS_DIM * 2)
+#define B_TILE_BYTES(rows) ((rows) * LDS_PITCH)
+#define V_TILE_BYTES(rows) B_TILE_BYTES(rows)
 
 typedef f32x8 tile_t;
 
-struct left {
-    u32x4 chunk[LEFT_CHUNKS];
+struct frag_a {
+    u32x4 chunk[FRAG_CHUNKS];
 };
 
-struct right {
+struct frag_b {
     u32x4 half[2];
 };
 
-struct weights {
+struct frag_p {
     u32x4 words;
 };
 
-struct across {
+struct frag_v {
     u32x4 words;
 };
 
@@ -63,38 +64,39 @@ KERNEL_INLINE uint32_t lane_column(void)
     return lane_index() % 4 * 2;
 }
 
-KERNEL_INLINE int left_row(int i)
+KERNEL_INLINE int frag_a_row(int i)
 {
     return i;
 }
 
-KERNEL_INLINE uint32_t left_chunk(int i)
+KERNEL_INLINE uint32_t frag_a_chunk(int i)
 {
     (void)i;
     return lane_index() % 4;
 }
 
 /* Each of eight rows permutes the chunks of a line in its own way. That puts a chunk of all eight in
- * different banks, as ldmatrix needs, and those of neighbours half the banks apart, as right_load() needs. */
-KERNEL_INLINE uint32_t row_image_offset(uint32_t row, uint32_t chunk)
+ * different banks, as ldmatrix needs, and those of neighbours half the banks apart, as frag_b_load() needs.
+ */
+KERNEL_INLINE uint32_t b_tile_offset(uint32_t row, uint32_t chunk)
 {
-    return row * IMAGE_PITCH + (chunk ^ ((row & 1) * 4 + (row >> 1 & 3))) * CHUNK_BYTES;
+    return row * LDS_PITCH + (chunk ^ ((row & 1) * 4 + (row >> 1 & 3))) * CHUNK_BYTES;
 }
 
 /* The chunk that is `rows` and `chunks` past another, whose own row and chunk have none of their bits. Unlike
- * offsets from the image's start, these take no registers between one step and the next. */
-KERNEL_INLINE SHARED char *row_image_move(const SHARED char *from, uint32_t rows, uint32_t chunks)
+ * offsets from the LDS tile's start, these take no registers between one step and the next. */
+KERNEL_INLINE SHARED char *b_tile_move(const SHARED char *from, uint32_t rows, uint32_t chunks)
 {
-    uint32_t offset = row_image_offset(rows, chunks), within = offset % LINE_BYTES;
+    uint32_t offset = b_tile_offset(rows, chunks), within = offset % LINE_BYTES;
 
     return (SHARED char *)(uintptr_t)((uint32_t)(uintptr_t)from ^ within) + (offset - within);
 }
 
-KERNEL_INLINE void across_image_store(SHARED char *image, uint32_t row, uint32_t chunk,
-                                      const struct patch *patch)
+KERNEL_INLINE void v_tile_store(SHARED char *lds_tile, uint32_t row, uint32_t chunk,
+                                const struct patch *patch)
 {
     FOR_EACH (i, PATCH_ROWS)
-        *(SHARED u32x4 *)(image + row_image_offset(row + i, chunk)) = patch->chunk[i];
+        *(SHARED u32x4 *)(lds_tile + b_tile_offset(row + i, chunk)) = patch->chunk[i];
 }
 
 KERNEL_INLINE uint32_t shared_address(const SHARED void *pointer)
@@ -102,27 +104,27 @@ KERNEL_INLINE uint32_t shared_address(const SHARED void *pointer)
     return (uint32_t)(uintptr_t)pointer;
 }
 
-KERNEL_INLINE struct right right_load(const SHARED char *image, uint32_t tile, uint32_t depth)
+KERNEL_INLINE struct frag_b frag_b_load(const SHARED char *lds_tile, uint32_t tile, uint32_t depth)
 {
-    const SHARED char *first = image + row_image_offset(lane_index() / 4, lane_index() % 4);
-    struct right right;
+    const SHARED char *first = lds_tile + b_tile_offset(lane_index() / 4, lane_index() % 4);
+    struct frag_b frag_b;
 
     FOR_EACH (half, 2)
-        right.half[half] =
-            *(const SHARED u32x4 *)row_image_move(first, tile * TILE + half * 8, depth * TILE_DEPTH / CHUNK);
-    return right;
+        frag_b.half[half] =
+            *(const SHARED u32x4 *)b_tile_move(first, tile * TILE + half * 8, depth * TILE_DEPTH / CHUNK);
+    return frag_b;
 }
 
-KERNEL_INLINE struct across across_load(const SHARED char *image, uint32_t tile, uint32_t dim_tile)
+KERNEL_INLINE struct frag_v frag_v_load(const SHARED char *lds_tile, uint32_t tile, uint32_t dim_tile)
 {
-    const SHARED char *first = image + row_image_offset(lane_index() % 16, lane_index() / 16);
+    const SHARED char *first = lds_tile + b_tile_offset(lane_index() % 16, lane_index() / 16);
     uint32_t a, b, c, d;
 
     __asm__ volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                      : "=r"(a), "=r"(b), "=r"(c), "=r"(d)
-                     : "r"(shared_address(row_image_move(first, tile * TILE, dim_tile * TILE / CHUNK)))
+                     : "r"(shared_address(b_tile_move(first, tile * TILE, dim_tile * TILE / CHUNK)))
                      : "memory");
-    return (struct across){{a, b, c, d}};
+    return (struct frag_v){{a, b, c, d}};
 }
 
 #define MMA(type)                                                             \
@@ -143,7 +145,7 @@ KERNEL_INLINE f32x4 mma(f32x4 c, u32x4 a, u32x2 b)
 }
 
 /* An instruction takes its four registers from both rows in turn. */
-KERNEL_INLINE void left_arrange(u32x4 *chunks)
+KERNEL_INLINE void frag_a_arrange(u32x4 *chunks)
 {
     u32x4 upper = chunks[0], lower = chunks[1];
 
@@ -151,29 +153,29 @@ KERNEL_INLINE void left_arrange(u32x4 *chunks)
     chunks[1] = (u32x4){upper.z, lower.z, upper.w, lower.w};
 }
 
-KERNEL_INLINE tile_t tile_dot(tile_t scores, const struct left *left, const struct right *right)
+KERNEL_INLINE tile_t mma_abt(tile_t scores, const struct frag_a *frag_a, const struct frag_b *frag_b)
 {
-    scores.lo = mma(scores.lo, left->chunk[0], right->half[0].lo);
-    scores.hi = mma(scores.hi, left->chunk[0], right->half[1].lo);
-    scores.lo = mma(scores.lo, left->chunk[1], right->half[0].hi);
-    scores.hi = mma(scores.hi, left->chunk[1], right->half[1].hi);
+    scores.lo = mma(scores.lo, frag_a->chunk[0], frag_b->half[0].lo);
+    scores.hi = mma(scores.hi, frag_a->chunk[0], frag_b->half[1].lo);
+    scores.lo = mma(scores.lo, frag_a->chunk[1], frag_b->half[0].hi);
+    scores.hi = mma(scores.hi, frag_a->chunk[1], frag_b->half[1].hi);
     return scores;
 }
 
-KERNEL_INLINE struct weights weights_of(tile_t tile)
+KERNEL_INLINE struct frag_p frag_p_of(tile_t tile)
 {
-    struct weights weights;
+    struct frag_p weights;
 
     FOR_EACH (i, 4)
         weights.words[i] = pack_operands(tile[2 * i], tile[2 * i + 1]);
     return weights;
 }
 
-KERNEL_INLINE tile_t tile_mix(tile_t sums, const struct weights *weights, const struct across *across)
+KERNEL_INLINE tile_t mma_ab(tile_t acc, const struct frag_p *weights, const struct frag_v *frag_v)
 {
-    sums.lo = mma(sums.lo, weights->words, across->words.lo);
-    sums.hi = mma(sums.hi, weights->words, across->words.hi);
-    return sums;
+    acc.lo = mma(acc.lo, weights->words, frag_v->words.lo);
+    acc.hi = mma(acc.hi, weights->words, frag_v->words.hi);
+    return acc;
 }
 
 /* Copies from global to shared memory that pass through no register. They are waited for in groups. */
