@@ -5,6 +5,8 @@ usage: test_isa.py BUILD CHIP [TEST...]
 """
 
 import functools
+import itertools
+import re
 import sys
 import unittest
 from pathlib import Path
@@ -34,6 +36,37 @@ class Scratch(unittest.TestCase):
         self.assertEqual(
             {k.module: k.scratch_bytes for k in kernels if k.scratch_bytes or k.has_dynamic_stack}, {}
         )
+
+
+class Ordering(unittest.TestCase):
+    """A block hands data to another by counting itself in with an atomic, between two barriers."""
+
+    STORES_DONE = "s_waitcnt .*vmcnt\\(0\\)" if CHIP.name == "gfx90a" else "s_waitcnt_vscnt null, 0x0"
+    CACHE_EMPTIED = "buffer_wbinvl1" if CHIP.name == "gfx90a" else "buffer_gl1_inv"
+
+    def around_each_atomic(self):
+        kernels = [kernel for path in embedded_code_objects(BUILD, CHIP) for kernel in kernels_in(path)]
+        found = []
+        for kernel in (kernel for kernel in kernels if not re.match("forward|queries|keys", kernel.module)):
+            code = kernel.instructions()
+            found += [(kernel, code[:n], code[n:]) for n, i in enumerate(code) if "_atomic" in i.opcode]
+        self.assertTrue(any(kernel.module.startswith("decode") for kernel, _, _ in found))
+        return found
+
+    def test_every_wave_waits_for_its_stores_and_the_reader_empties_its_cache(self):
+        def text(instructions):
+            return "\n".join(f"{i.opcode} {i.operands}" for i in instructions)
+
+        for kernel, before, after in self.around_each_atomic():
+            with self.subTest(kernel.module):
+                barrier = max(n for n, i in enumerate(before) if i.kind is Kind.BARRIER)
+                every_wave = itertools.takewhile(
+                    lambda i: i.kind is not Kind.GLOBAL_STORE and i.target is None, reversed(before[:barrier])
+                )
+                self.assertRegex(text(every_wave), self.STORES_DONE)
+                self.assertRegex(
+                    text(itertools.takewhile(lambda i: i.kind is not Kind.BARRIER, after)), self.CACHE_EMPTIED
+                )
 
 
 class Loops(unittest.TestCase):

@@ -10,6 +10,8 @@
  *     thread_index(), block_index()
  *     block_barrier()           waits for the block, and orders its accesses to memory
  *     shared_barrier()          the same for shared memory alone: loads from global memory stay in flight
+ *     grid_release()            comes before a block_barrier() after which one thread's grid_fence() must
+ *                               cover the stores of the whole block
  *     grid_fence()              orders this thread's accesses as every block sees them
  *     grid_count(counter)       adds 1 atomically and returns the old value; not for host memory
  *

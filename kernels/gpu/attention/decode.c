@@ -121,6 +121,7 @@ KERNEL_INLINE bool split_is_last(const struct block *block, SHARED struct memory
         (GLOBAL uint32_t *)(uintptr_t)block->entry->counters + block->block_tile->number;
     uint32_t splits = block->entry->grid.splits;
 
+    grid_release();
     block_barrier();
     if (thread_index() == 0) {
         grid_fence();

@@ -45,6 +45,12 @@ KERNEL_INLINE void shared_barrier(void)
     __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup", "local");
 }
 
+/* A wave waits only for its own stores, and on CDNA a barrier waits for none. */
+KERNEL_INLINE void grid_release(void)
+{
+    __builtin_amdgcn_fence(__ATOMIC_RELEASE, "agent");
+}
+
 KERNEL_INLINE void grid_fence(void)
 {
     __builtin_amdgcn_fence(__ATOMIC_SEQ_CST, "agent");

@@ -44,6 +44,11 @@ KERNEL_INLINE void shared_barrier(void)
     __syncthreads();
 }
 
+/* A fence here covers whatever a barrier has ordered before it. */
+KERNEL_INLINE void grid_release(void)
+{
+}
+
 KERNEL_INLINE void grid_fence(void)
 {
     __asm__ volatile("fence.acq_rel.gpu;" ::: "memory");
