@@ -1,4 +1,4 @@
-/* Small macros that every room uses. Freestanding, so that kernels can too. */
+/* Small macros that every layer uses. Freestanding, so that kernels can too. */
 #pragma once
 
 #include <stddef.h>

@@ -15,17 +15,15 @@
 extern "C" {
 #endif
 
-#pragma GCC visibility push(default)
-
 /* The library's version, such as "0.1.0". */
-const char *attnd_version(void);
+ATTND_API const char *attnd_version(void);
 
 /* A status as one word, such as "invalid". */
-const char *attnd_status_name(attnd_status status);
+ATTND_API const char *attnd_status_name(attnd_status status);
 
 /* "fp16", "bool" and so on, and the bytes of one element; NULL and 0 for no dtype. */
-const char *attnd_dtype_name(attnd_dtype dtype);
-size_t attnd_dtype_size(attnd_dtype dtype);
+ATTND_API const char *attnd_dtype_name(attnd_dtype dtype);
+ATTND_API size_t attnd_dtype_size(attnd_dtype dtype);
 
 /* ---- Connections ---- */
 
@@ -46,56 +44,59 @@ typedef struct attnd_options {
 
 /* Writes the socket that a client uses by default: $ATTND_SOCKET, else attnd/attnd.sock under
  * $XDG_RUNTIME_DIR if there is one, else under /run. */
-attnd_status attnd_socket_path(char *path, size_t capacity, attnd_error *error);
+ATTND_API attnd_status attnd_socket_path(char *path, size_t capacity, attnd_error *error);
 
 /* `options` may be NULL. After fork(), a child may only disconnect a client that it inherited. */
-attnd_status attnd_connect(const attnd_options *options, attnd_client **client, attnd_error *error);
+ATTND_API attnd_status attnd_connect(const attnd_options *options, attnd_client **client, attnd_error *error);
 
 /* Frees the client and everything made from it, shared memory included. NULL is allowed, here and in every
  * function that frees. */
-void attnd_disconnect(attnd_client *client);
+ATTND_API void attnd_disconnect(attnd_client *client);
 
 /* Describes the daemon's devices, from index 0 until ATTND_NOT_FOUND. */
-attnd_status attnd_get_device(attnd_client *client, uint32_t index, attnd_device *device, attnd_error *error);
+ATTND_API attnd_status attnd_get_device(attnd_client *client, uint32_t index, attnd_device *device,
+                                        attnd_error *error);
 
 /* One of the limits in docs/protocol.md, such as "head_dim" or "device_bytes". */
-attnd_status attnd_get_limit(attnd_client *client, const char *name, uint64_t *value, attnd_error *error);
+ATTND_API attnd_status attnd_get_limit(attnd_client *client, const char *name, uint64_t *value,
+                                       attnd_error *error);
 
 /* Whether the daemon has one of the features in docs/protocol.md, such as "backward". */
-bool attnd_has_feature(attnd_client *client, const char *name);
+ATTND_API bool attnd_has_feature(attnd_client *client, const char *name);
 
 /* Fetches the report "status" or "trace" as one msgpack map (docs/protocol.md). The caller free()s it. */
-attnd_status attnd_inspect(attnd_client *client, const char *report, void **msgpack, size_t *bytes,
-                           attnd_error *error);
+ATTND_API attnd_status attnd_inspect(attnd_client *client, const char *report, void **msgpack, size_t *bytes,
+                                     attnd_error *error);
 
 /* ---- Queues ---- */
 
 /* Ops on one queue take effect in the order submitted; different queues run side by side. Wherever a queue
  * is asked for, NULL is the connection's first. `device` is as in attnd_options. */
-attnd_status attnd_queue_new(attnd_client *client, const char *device, attnd_priority priority,
-                             attnd_queue **queue, attnd_error *error);
+ATTND_API attnd_status attnd_queue_new(attnd_client *client, const char *device, attnd_priority priority,
+                                       attnd_queue **queue, attnd_error *error);
 
 /* Ops that are already on the queue still run. */
-void attnd_queue_free(attnd_queue *queue);
+ATTND_API void attnd_queue_free(attnd_queue *queue);
 
-attnd_status attnd_queue_device(attnd_client *client, const attnd_queue *queue, attnd_device *device,
-                                attnd_error *error);
+ATTND_API attnd_status attnd_queue_device(attnd_client *client, const attnd_queue *queue,
+                                          attnd_device *device, attnd_error *error);
 
 /* Returns when every op submitted to the queue so far has ended. */
-attnd_status attnd_queue_sync(attnd_client *client, attnd_queue *queue, attnd_error *error);
+ATTND_API attnd_status attnd_queue_sync(attnd_client *client, attnd_queue *queue, attnd_error *error);
 
 /* ---- Memory ---- */
 
 /* Zeroed memory that this process and the daemon share. */
-attnd_status attnd_buffer_new(attnd_client *client, uint64_t bytes, attnd_buffer **buffer,
-                              attnd_error *error);
+ATTND_API attnd_status attnd_buffer_new(attnd_client *client, uint64_t bytes, attnd_buffer **buffer,
+                                        attnd_error *error);
 
 /* Shares a memfd that the caller made and sealed with F_SEAL_SHRINK. The caller keeps `fd`. */
-attnd_status attnd_buffer_from_memfd(attnd_client *client, int fd, attnd_buffer **buffer, attnd_error *error);
+ATTND_API attnd_status attnd_buffer_from_memfd(attnd_client *client, int fd, attnd_buffer **buffer,
+                                               attnd_error *error);
 
 /* Zeroed memory on the queue's device, filled and read by ATTND_COPY. */
-attnd_status attnd_buffer_new_device(attnd_client *client, attnd_queue *queue, uint64_t bytes,
-                                     attnd_buffer **buffer, attnd_error *error);
+ATTND_API attnd_status attnd_buffer_new_device(attnd_client *client, attnd_queue *queue, uint64_t bytes,
+                                               attnd_buffer **buffer, attnd_error *error);
 
 /* A GPU allocation of the caller's, exported by HIP or CUDA. */
 typedef struct attnd_import {
@@ -106,22 +107,22 @@ typedef struct attnd_import {
     const char *pci_address; /* the card that holds it */
 } attnd_import;
 
-attnd_status attnd_buffer_import(attnd_client *client, const attnd_import *import, attnd_buffer **buffer,
-                                 attnd_error *error);
+ATTND_API attnd_status attnd_buffer_import(attnd_client *client, const attnd_import *import,
+                                           attnd_buffer **buffer, attnd_error *error);
 
 /* A host buffer's memory; NULL for the other kinds. */
-void *attnd_buffer_data(const attnd_buffer *buffer);
-uint64_t attnd_buffer_size(const attnd_buffer *buffer);
+ATTND_API void *attnd_buffer_data(const attnd_buffer *buffer);
+ATTND_API uint64_t attnd_buffer_size(const attnd_buffer *buffer);
 
 /* Ops that were submitted with the buffer still run: the daemon keeps it until they end. */
-void attnd_buffer_free(attnd_buffer *buffer);
+ATTND_API void attnd_buffer_free(attnd_buffer *buffer);
 
 /* Gives a described tensor a new host buffer of its own, and sets its buffer, offset and data. */
-attnd_status attnd_tensor_alloc(attnd_client *client, attnd_tensor *tensor, attnd_error *error);
+ATTND_API attnd_status attnd_tensor_alloc(attnd_client *client, attnd_tensor *tensor, attnd_error *error);
 
 /* Likewise on the queue's device; data becomes NULL. */
-attnd_status attnd_tensor_alloc_device(attnd_client *client, attnd_queue *queue, attnd_tensor *tensor,
-                                       attnd_error *error);
+ATTND_API attnd_status attnd_tensor_alloc_device(attnd_client *client, attnd_queue *queue,
+                                                 attnd_tensor *tensor, attnd_error *error);
 
 /* ---- Running ops ---- */
 
@@ -135,45 +136,47 @@ typedef struct attnd_result {
 
 /* Runs an op and waits for it. Tensors in plain memory are copied in and out; those in buffers are not.
  * `result` may be NULL, here and below. */
-attnd_status attnd_run(attnd_client *client, const attnd_op *op, attnd_result *result, attnd_error *error);
+ATTND_API attnd_status attnd_run(attnd_client *client, const attnd_op *op, attnd_result *result,
+                                 attnd_error *error);
 
 /* Says whether the op would run on its queue's device, and if not why. It computes nothing, and the
  * tensors need no memory. */
-attnd_status attnd_check(attnd_client *client, const attnd_op *op, attnd_error *error);
+ATTND_API attnd_status attnd_check(attnd_client *client, const attnd_op *op, attnd_error *error);
 
 typedef struct attnd_request attnd_request;
 
 /* Starts an op whose tensors all lie in buffers. The structs may go once this returns; the tensors' memory
  * must be left alone until the request ends. */
-attnd_status attnd_submit(attnd_client *client, const attnd_op *op, attnd_request **request,
-                          attnd_error *error);
+ATTND_API attnd_status attnd_submit(attnd_client *client, const attnd_op *op, attnd_request **request,
+                                    attnd_error *error);
 
 /* Returns the op's status and frees the request, or returns ATTND_PENDING after `timeout_ms` and keeps it.
  * A negative timeout waits for as long as it takes. A `result` whose size is not set is left alone. */
-attnd_status attnd_wait(attnd_request *request, int timeout_ms, attnd_result *result, attnd_error *error);
+ATTND_API attnd_status attnd_wait(attnd_request *request, int timeout_ms, attnd_result *result,
+                                  attnd_error *error);
 
 /* Asks the daemon to give the op up; it must still be waited for. A cancelled op's outputs are undefined. */
-void attnd_cancel(attnd_request *request);
+ATTND_API void attnd_cancel(attnd_request *request);
 
 /* For event loops: a descriptor that polls readable when attnd_finished() may have a request to give. It
  * stays the same for the client's life. Do not read or close it. */
-attnd_status attnd_poll_fd(attnd_client *client, int *fd, attnd_error *error);
+ATTND_API attnd_status attnd_poll_fd(attnd_client *client, int *fd, attnd_error *error);
 
 /* A submitted request that has ended and has not been waited for, or NULL. It blocks only while another
  * thread is reconnecting, as every call does. */
-attnd_request *attnd_finished(attnd_client *client);
+ATTND_API attnd_request *attnd_finished(attnd_client *client);
 
 /* An op that the daemon has validated once and runs again on a signal through shared memory: the cheapest
  * way to repeat a small op, such as a decode step, with new values in the same tensors. Its queue,
  * buffers and sequences must not be freed before its last run. */
 typedef struct attnd_prepared attnd_prepared;
 
-attnd_status attnd_prepare(attnd_client *client, const attnd_op *op, attnd_prepared **prepared,
-                           attnd_error *error);
+ATTND_API attnd_status attnd_prepare(attnd_client *client, const attnd_op *op, attnd_prepared **prepared,
+                                     attnd_error *error);
 
 /* Runs it on its queue and waits. One thread at a time. */
-attnd_status attnd_prepared_run(attnd_prepared *prepared, attnd_result *result, attnd_error *error);
-void attnd_prepared_free(attnd_prepared *prepared);
+ATTND_API attnd_status attnd_prepared_run(attnd_prepared *prepared, attnd_result *result, attnd_error *error);
+ATTND_API void attnd_prepared_free(attnd_prepared *prepared);
 
 /* ---- KV caches ---- */
 
@@ -188,29 +191,29 @@ typedef struct attnd_sequence_shape {
 
 /* An empty sequence. It belongs to its queue: ops that use it go there, and the calls below take effect in
  * order with them. */
-attnd_status attnd_sequence_new(attnd_client *client, attnd_queue *queue, const attnd_sequence_shape *shape,
-                                attnd_sequence **sequence, attnd_error *error);
+ATTND_API attnd_status attnd_sequence_new(attnd_client *client, attnd_queue *queue,
+                                          const attnd_sequence_shape *shape, attnd_sequence **sequence,
+                                          attnd_error *error);
 
 /* A copy on the same queue, which shares its pages until either side writes to one. */
-attnd_status attnd_sequence_fork(attnd_sequence *sequence, attnd_sequence **fork, attnd_error *error);
+ATTND_API attnd_status attnd_sequence_fork(attnd_sequence *sequence, attnd_sequence **fork,
+                                           attnd_error *error);
 
 /* Lets this user's other processes fork the sequence as it is now. The name lasts until the sequence is
  * freed; the forks outlive it. */
-attnd_status attnd_sequence_publish(attnd_sequence *sequence, const char *name, attnd_error *error);
+ATTND_API attnd_status attnd_sequence_publish(attnd_sequence *sequence, const char *name, attnd_error *error);
 
 /* Forks what was published under `name` onto a queue of the same device. */
-attnd_status attnd_sequence_open(attnd_client *client, attnd_queue *queue, const char *name,
-                                 attnd_sequence **sequence, attnd_error *error);
+ATTND_API attnd_status attnd_sequence_open(attnd_client *client, attnd_queue *queue, const char *name,
+                                           attnd_sequence **sequence, attnd_error *error);
 
 /* Shortens every layer to at most `length` tokens. */
-attnd_status attnd_sequence_truncate(attnd_sequence *sequence, int64_t length, attnd_error *error);
+ATTND_API attnd_status attnd_sequence_truncate(attnd_sequence *sequence, int64_t length, attnd_error *error);
 
-attnd_status attnd_sequence_length(attnd_sequence *sequence, uint32_t layer, int64_t *length,
-                                   attnd_error *error);
-void attnd_sequence_get_shape(const attnd_sequence *sequence, attnd_sequence_shape *shape);
-void attnd_sequence_free(attnd_sequence *sequence);
-
-#pragma GCC visibility pop
+ATTND_API attnd_status attnd_sequence_length(attnd_sequence *sequence, uint32_t layer, int64_t *length,
+                                             attnd_error *error);
+ATTND_API void attnd_sequence_get_shape(const attnd_sequence *sequence, attnd_sequence_shape *shape);
+ATTND_API void attnd_sequence_free(attnd_sequence *sequence);
 
 #ifdef __cplusplus
 }

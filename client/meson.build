@@ -3,7 +3,6 @@ client_sources = files(
   'lib/client.c',
   'lib/detour.c',
   'lib/inspect.c',
-  'lib/poll_fd_linux.c',
   'lib/prepared.c',
   'lib/proxy.c',
   'lib/queue.c',
@@ -11,15 +10,14 @@ client_sources = files(
   'lib/run.c',
   'lib/sequence.c',
 )
-public_headers = include_directories('.', '../proto')
-client_dependencies = [msgpack, threads]
+public_headers = include_directories('.', '../proto/op')
+client_dependencies = proto
 
 client_objects = static_library(
   'client',
   client_sources,
   include_directories: [root, public_headers],
   dependencies: client_dependencies,
-  link_whole: proto_library,
   pic: true,
 )
 
@@ -36,15 +34,18 @@ client_library = shared_library(
 libattnd = declare_dependency(link_with: client_library, include_directories: [root, public_headers])
 
 client_archive = custom_target(
-  input: client_objects,
+  input: [client_objects, proto_wire_library, os_library, proto_op_library],
   output: 'libattnd.a',
-  command: [find_program('lib/seal-archive'), '@INPUT@', '@OUTPUT@', find_program('objcopy'), find_program('ar'), cc.cmd_array()],
+  command: [
+    [find_program('lib/seal-archive'), '@OUTPUT@', find_program('objcopy'), find_program('ar')],
+    [cc.cmd_array(), '-Wl,--whole-archive', '@INPUT0@', '-Wl,--no-whole-archive', '@INPUT@'],
+  ],
   build_by_default: true,
   install: true,
   install_dir: get_option('libdir'),
 )
 
-install_headers('attnd.h', '../proto/attnd_op.h')
+install_headers('attnd.h', '../proto/op/attnd_op.h')
 # msgpack is named by its flag, not required by its package, which users of the shared library need not have.
 import('pkgconfig').generate(
   client_library,

@@ -6,7 +6,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "proto/error.h"
+#include "proto/op/error.h"
 
 struct reading {
     FILE *file;

@@ -8,7 +8,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "base/clock.h"
+#include "os/clock.h"
 
 /* Clients can provoke warnings, so only so many are written in each interval. Errors always are. */
 #define BURST_LINES 30

@@ -2,7 +2,7 @@
  * with systemd and without. Main thread. */
 #pragma once
 
-#include "proto/attnd_op.h"
+#include "proto/op/attnd_op.h"
 
 struct manager {
     int socket;           /* that it has bound for us, or -1 */

@@ -5,9 +5,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/clock.h"
 #include "daemon/config.h"
-#include "proto/error.h"
+#include "os/clock.h"
+#include "proto/op/error.h"
 
 static const char help[] =
     "usage: attnd [--socket PATH] [--device auto|cpu|hip[:N]|cuda[:N]]... [--kernels=portable] [OPTIONS]\n"

@@ -5,9 +5,9 @@
 #include <string.h>
 
 #include "daemon/engine/worker.h"
-#include "daemon/locality.h"
 #include "daemon/log.h"
-#include "proto/error.h"
+#include "os/thread.h"
+#include "proto/op/error.h"
 
 static const char *const backend_names[] = {
     [BACKEND_CPU] = "cpu", [BACKEND_HIP] = "hip", [BACKEND_CUDA] = "cuda"};
@@ -28,7 +28,7 @@ static attnd_status roster_add_one(struct engine *engine, enum device_backend ba
 
     const struct device_info *info = &worker->device->info;
     if (backend != BACKEND_CPU)
-        locality_confine(worker->thread, info->pci_address);
+        thread_confine_near(worker->thread, info->pci_address);
     log_line(LOG_INFO, "serving %s: %s (%s)", info->name, info->model, info->arch);
     return ATTND_OK;
 }

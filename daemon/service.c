@@ -2,11 +2,11 @@
 
 #include <limits.h>
 
-#include "base/clock.h"
-#include "daemon/locality.h"
 #include "daemon/log.h"
 #include "daemon/roster.h"
-#include "proto/error.h"
+#include "os/clock.h"
+#include "os/thread.h"
+#include "proto/op/error.h"
 
 #define FEEDS_PER_WATCHDOG 4
 
@@ -80,7 +80,7 @@ static attnd_status service_listen(struct service *service, attnd_error *error)
     if (service->manager.socket >= 0)
         return listener_adopt(&service->listener, service->manager.socket, error);
     if (!options->socket)
-        TRY(packet_default_path(false, path, sizeof path, error));
+        TRY(socket_default_path(false, path, sizeof path, error));
     return listener_open(&service->listener, options->socket ? options->socket : path, options->socket_mode,
                          error);
 }
@@ -93,7 +93,7 @@ static attnd_status service_start(struct service *service, attnd_error *error)
     /* A daemon for one PCI address moves there whole, with the driver's threads and the memory that they
      * touch. */
     if (options->device_count == 1)
-        locality_confine(pthread_self(), options->devices[0]);
+        thread_confine_near(pthread_self(), options->devices[0]);
     TRY(engine_init(&service->engine, options->hang_timeout_ns, error));
     for (unsigned i = 0; i < options->device_count; i++)
         TRY(roster_add(&service->engine, options->devices[i], &options->device, error));
@@ -115,7 +115,7 @@ attnd_status service_run(struct service *service, attnd_error *error)
 
     attnd_status status = service_start(service, error);
     if (status == ATTND_OK) {
-        log_line(LOG_INFO, "listening on %s", service->listener.address.sun_path);
+        log_line(LOG_INFO, "listening on %s", service->listener.address.path);
         manager_notify(&service->manager, "READY=1\nSTATUS=Serving");
         server_run(&service->server);
         if (server_destroy(&service->server))

@@ -4,7 +4,7 @@
 
 #include "base/cleanup.h"
 #include "kernels/gpu/modules.h"
-#include "proto/error.h"
+#include "proto/op/error.h"
 
 struct loaded_module {
     struct loaded_module *next;

@@ -7,7 +7,7 @@
 #include "driver/cuda_abi.h"
 #include "driver/driver.h"
 #include "kernels/gpu/modules.h"
-#include "proto/error.h"
+#include "proto/op/error.h"
 
 static const struct driver_symbol symbols[] = {CUDA_ABI_CALLS(DRIVER_MUST, DRIVER_MAY){0}};
 

@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "proto/error.h"
+#include "proto/op/error.h"
 
 #define OPEN_FLAGS (RTLD_NOW | RTLD_LOCAL)
 

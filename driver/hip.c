@@ -10,7 +10,7 @@
 #include "base/macros.h"
 #include "driver/driver.h"
 #include "driver/hip_abi.h"
-#include "proto/error.h"
+#include "proto/op/error.h"
 
 static const struct driver_symbol symbols[] = {HIP_ABI_CALLS(DRIVER_MUST, DRIVER_MAY){0}};
 

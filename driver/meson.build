@@ -6,5 +6,5 @@ card = declare_dependency(
     dependencies: gpu_kernels,
     pic: true,
   ),
-  dependencies: [gpu_kernels, threads, dependency('dl')],
+  dependencies: [gpu_kernels, os, dependency('dl')],
 )

@@ -1,7 +1,7 @@
 #include "driver/stream.h"
 
 #include "base/macros.h"
-#include "proto/error.h"
+#include "proto/op/error.h"
 
 static struct stream *stream_of(struct gpu_stream *base)
 {

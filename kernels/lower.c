@@ -4,8 +4,8 @@
 #include <string.h>
 
 #include "base/macros.h"
-#include "proto/axes.h"
-#include "proto/limit.h"
+#include "proto/op/axes.h"
+#include "proto/op/limit.h"
 
 #define SAME(a, b) _Static_assert((int64_t)(a) == (int64_t)(b), #a " must equal " #b)
 SAME(ATTND_FP16, TYPE_FP16);

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/job.h"
-#include "proto/validate.h"
+#include "proto/op/validate.h"
 
 enum access {
     ACCESS_READ = 1 << 0, /* also set for an output that is written only in part */

@@ -1,7 +1,7 @@
 /* Single elements of tensors in this process's memory, read and written as doubles. Any thread. */
 #pragma once
 
-#include "proto/attnd_op.h"
+#include "proto/op/attnd_op.h"
 
 size_t element_size(attnd_dtype dtype);
 

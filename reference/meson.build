@@ -1,7 +1,7 @@
 reference_library = static_library(
   'reference',
   files('attention.c', 'element.c', 'noise.c', 'operand.c', 'philox.c', 'problem.c', 'reference.c', 'verdict.c'),
-  dependencies: proto,
+  dependencies: proto_op,
   override_options: 'optimization=3',
 )
-reference = declare_dependency(link_with: reference_library, dependencies: proto)
+reference = declare_dependency(link_with: reference_library, dependencies: proto_op)

@@ -1,7 +1,7 @@
 /* A seeded stream of random numbers, the same on every machine. One thread at a time. */
 #pragma once
 
-#include "proto/attnd_op.h"
+#include "proto/op/attnd_op.h"
 
 struct noise {
     uint64_t state; /* any seed will do */

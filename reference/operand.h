@@ -2,7 +2,7 @@
  * An axis that the tensor lacks or has only one of is broadcast. It borrows the tensor. */
 #pragma once
 
-#include "proto/attnd_op.h"
+#include "proto/op/attnd_op.h"
 
 struct place {
     int64_t batch, head, row, column;

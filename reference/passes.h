@@ -1,7 +1,7 @@
 /* The ops that go with a forward op. Each gets the forward op's options, less those that its kind refuses. */
 #pragma once
 
-#include "proto/attnd_op.h"
+#include "proto/op/attnd_op.h"
 
 /* The caller adds dout and the gradients. It reads stats if there are any, which lose nothing, else lse. */
 static inline attnd_op pass_backward(const attnd_op *forward)

@@ -3,7 +3,7 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "proto/error.h"
+#include "proto/op/error.h"
 #include "reference/element.h"
 #include "reference/philox.h"
 

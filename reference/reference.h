@@ -6,7 +6,7 @@
  * from k_new and v_new, so a cache may be seen before the op or after it. */
 #pragma once
 
-#include "proto/attnd_op.h"
+#include "proto/op/attnd_op.h"
 
 #define REFERENCE_MAX_OUTPUTS 5
 

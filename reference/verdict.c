@@ -6,7 +6,7 @@
 #include <string.h>
 
 #include "base/cleanup.h"
-#include "proto/error.h"
+#include "proto/op/error.h"
 #include "reference/element.h"
 
 /* An output of a few elements, such as dsinks, is too small a sample of the input type's error: by luck it

@@ -1,11 +1,11 @@
 #include <stdio.h>
 
-#include "base/clock.h"
 #include "client/attnctl/flags.h"
 #include "client/attnctl/measure.h"
 #include "client/attnctl/progress.h"
 #include "client/attnctl/text.h"
-#include "proto/error.h"
+#include "os/clock.h"
+#include "proto/op/error.h"
 
 #define MAX_CLIENTS 4096
 

@@ -1,6 +1,6 @@
 #include "client/attnctl/doctor/exam.h"
 #include "client/attnctl/flags.h"
-#include "proto/error.h"
+#include "proto/op/error.h"
 
 enum {
     FLAG_HIP_LIBRARY = FLAG_FIRST_OWN,

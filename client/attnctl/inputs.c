@@ -8,7 +8,7 @@
 #include "base/cleanup.h"
 #include "base/macros.h"
 #include "client/attnctl/metadata.h"
-#include "proto/error.h"
+#include "proto/op/error.h"
 #include "reference/element.h"
 
 #define MAX_NOTED 5

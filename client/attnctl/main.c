@@ -8,7 +8,7 @@
 #include "base/macros.h"
 #include "client/attnctl/command.h"
 #include "client/attnctl/progress.h"
-#include "proto/error.h"
+#include "proto/op/error.h"
 
 static const struct command *const commands[] = {
     &submit_command,  &bench_command, &status_command, &top_command,

@@ -9,10 +9,10 @@
 #include <sys/wait.h>
 
 #include "base/cleanup.h"
-#include "base/clock.h"
 #include "client/attnctl/progress.h"
 #include "client/attnctl/samples.h"
-#include "proto/error.h"
+#include "os/clock.h"
+#include "proto/op/error.h"
 
 #define MIN_RUNS 3
 

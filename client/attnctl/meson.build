@@ -4,9 +4,9 @@ jansson = dependency('jansson')
 tensor_files_library = static_library(
   'tensor_files',
   files('files/file.c', 'files/npy.c', 'files/safetensors.c', 'files/stored.c'),
-  dependencies: [jansson, reference],
+  dependencies: [jansson, os, reference],
 )
-tensor_files = declare_dependency(link_with: tensor_files_library, dependencies: [jansson, reference])
+tensor_files = declare_dependency(link_with: tensor_files_library, dependencies: [jansson, os, reference])
 
 attnctl = executable(
   'attnctl',
@@ -35,7 +35,7 @@ attnctl = executable(
     'trace.c',
     'workload.c',
   ),
-  dependencies: [libattnd, tensor_files, cc.find_library('dl', required: false)],
+  dependencies: [libattnd, msgpack, tensor_files, cc.find_library('dl', required: false)],
   install: true,
   # Wherever the tree is put, it finds its library. Under /usr there is no need, and distributions forbid it.
   install_rpath: get_option('prefix') == '/usr' ? '' : '$ORIGIN/..' / get_option('libdir'),

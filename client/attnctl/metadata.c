@@ -7,7 +7,7 @@
 #include "base/cleanup.h"
 #include "base/macros.h"
 #include "client/attnctl/text.h"
-#include "proto/error.h"
+#include "proto/op/error.h"
 
 /* The format allows only strings, but some writers put numbers and lists there. */
 static struct text text_of(const json_t *value)

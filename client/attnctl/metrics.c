@@ -3,12 +3,12 @@
 #include <string.h>
 
 #include "base/cleanup.h"
-#include "base/clock.h"
 #include "base/macros.h"
 #include "client/attnctl/flags.h"
 #include "client/attnctl/report.h"
 #include "client/attnctl/text.h"
-#include "proto/error.h"
+#include "os/clock.h"
+#include "proto/op/error.h"
 
 /* The items of one of the report's lists, and the labels that tell them apart. */
 struct source {

@@ -4,7 +4,7 @@
 #include <stdio.h>
 #include <unistd.h>
 
-#include "base/clock.h"
+#include "os/clock.h"
 
 #define FIRST_DELAY (300 * NS_PER_MS)
 #define INTERVAL (100 * NS_PER_MS)

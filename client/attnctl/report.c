@@ -7,7 +7,7 @@
 #include "base/macros.h"
 #include "client/attnctl/flags.h"
 #include "client/attnctl/text.h"
-#include "proto/error.h"
+#include "proto/op/error.h"
 
 /* msgpack-c bounds the depth of what it unpacks, and so that of this recursion. */
 // NOLINTBEGIN(misc-no-recursion)

@@ -2,7 +2,7 @@
 
 #include "base/cleanup.h"
 #include "base/macros.h"
-#include "proto/error.h"
+#include "proto/op/error.h"
 #include "reference/element.h"
 #include "reference/verdict.h"
 

@@ -4,7 +4,7 @@
 #include "client/attnctl/flags.h"
 #include "client/attnctl/report.h"
 #include "client/attnctl/text.h"
-#include "proto/error.h"
+#include "proto/op/error.h"
 
 struct status {
     attnd_options connection;

@@ -3,11 +3,11 @@
 #include <string.h>
 
 #include "base/cleanup.h"
-#include "base/clock.h"
 #include "client/attnctl/progress.h"
 #include "client/attnctl/task.h"
 #include "client/attnctl/text.h"
-#include "proto/error.h"
+#include "os/clock.h"
+#include "proto/op/error.h"
 #include "reference/noise.h"
 #include "reference/verdict.h"
 

@@ -6,7 +6,7 @@
 #include "base/cleanup.h"
 #include "base/macros.h"
 #include "client/attnctl/files/safetensors.h"
-#include "proto/error.h"
+#include "proto/op/error.h"
 #include "reference/passes.h"
 
 /* More KV heads than keys is odd past the first of these, and all but surely a mistake past the second. */

@@ -1,14 +1,15 @@
 #include <inttypes.h>
 #include <stdio.h>
 #include <sys/ioctl.h>
+#include <unistd.h>
 
 #include "base/cleanup.h"
-#include "base/clock.h"
 #include "base/macros.h"
 #include "client/attnctl/flags.h"
 #include "client/attnctl/report.h"
 #include "client/attnctl/text.h"
-#include "proto/error.h"
+#include "os/clock.h"
+#include "proto/op/error.h"
 
 #define HOME_AND_CLEAR "\033[H\033[J"
 

@@ -8,13 +8,13 @@
 #include <string.h>
 
 #include "base/cleanup.h"
-#include "base/clock.h"
 #include "base/macros.h"
 #include "client/attnctl/files/output.h"
 #include "client/attnctl/flags.h"
 #include "client/attnctl/report.h"
 #include "client/attnctl/text.h"
-#include "proto/error.h"
+#include "os/clock.h"
+#include "proto/op/error.h"
 
 struct trace {
     attnd_options connection;

@@ -6,7 +6,7 @@
 
 #include "base/macros.h"
 #include "client/attnctl/spot.h"
-#include "proto/error.h"
+#include "proto/op/error.h"
 #include "reference/element.h"
 #include "reference/noise.h"
 #include "reference/passes.h"

@@ -12,13 +12,11 @@
 extern "C" {
 #endif
 
-#pragma GCC visibility push(default)
-
 /* A workspace's address is a multiple of this, as is that of every allocation from HIP or CUDA. */
 #define ATTND_WORKSPACE_ALIGNMENT 256
 
 /* The library's version, such as "0.1.0". */
-const char *attnd_direct_version(void);
+ATTND_API const char *attnd_direct_version(void);
 
 /* One GPU, and the kernels that have been loaded onto it. */
 typedef struct attnd_direct attnd_direct;
@@ -32,25 +30,23 @@ typedef struct attnd_direct_options {
 
 /* `options` may be NULL. On CUDA, kernels run in the calling thread's context if that is on the GPU, and else
  * in the primary one, which is the CUDA runtime's. */
-attnd_status attnd_direct_open(const attnd_direct_options *options, attnd_direct **direct,
-                               attnd_error *error);
+ATTND_API attnd_status attnd_direct_open(const attnd_direct_options *options, attnd_direct **direct,
+                                         attnd_error *error);
 
 /* What was launched must have ended, and graphs that captured it must not be replayed. NULL is allowed. */
-void attnd_direct_close(attnd_direct *direct);
+ATTND_API void attnd_direct_close(attnd_direct *direct);
 
 /* Says whether the op would run, and how much workspace it needs, which is often none. The answer depends on
  * how each tensor's `data` is aligned and not on where it lies; NULL stands for a new allocation. */
-attnd_status attnd_direct_plan(attnd_direct *direct, const attnd_op *op, uint64_t *workspace_bytes,
-                               attnd_error *error);
+ATTND_API attnd_status attnd_direct_plan(attnd_direct *direct, const attnd_op *op, uint64_t *workspace_bytes,
+                                         attnd_error *error);
 
 /* Puts the op on `stream`, a hipStream_t or cudaStream_t of the GPU, and returns without waiting. The structs
  * may go at once. The workspace is device memory with any contents, which the op uses until it ends.
  *
  * The stream may be capturing a graph. The thread's current GPU is left as it was. */
-attnd_status attnd_direct_launch(attnd_direct *direct, const attnd_op *op, void *stream, void *workspace,
-                                 uint64_t workspace_bytes, attnd_error *error);
-
-#pragma GCC visibility pop
+ATTND_API attnd_status attnd_direct_launch(attnd_direct *direct, const attnd_op *op, void *stream,
+                                           void *workspace, uint64_t workspace_bytes, attnd_error *error);
 
 #ifdef __cplusplus
 }

@@ -7,8 +7,8 @@
 #include "base/cleanup.h"
 #include "driver/stream.h"
 #include "kernels/lower.h"
-#include "proto/error.h"
-#include "proto/sized.h"
+#include "proto/op/error.h"
+#include "proto/op/sized.h"
 
 struct attnd_direct {
     struct card card;

@@ -1,4 +1,4 @@
-direct_includes = include_directories('.', '../../proto')
+direct_includes = include_directories('.', '../../proto/op')
 direct_map = files('libattnd-direct.map')
 
 direct_library = shared_library(

@@ -1,19 +1,18 @@
-#include <fcntl.h>
-
 #include "base/cleanup.h"
 #include "client/lib/proxy.h"
-#include "proto/error.h"
-#include "proto/memfd.h"
-#include "proto/sized.h"
-#include "proto/tensor.h"
+#include "os/handle.h"
+#include "os/shm.h"
+#include "proto/op/error.h"
+#include "proto/op/sized.h"
+#include "proto/op/tensor.h"
 
 #define TENSOR_ALIGNMENT 256
 
 void buffer_destroy(struct buffer *buffer)
 {
     if (buffer->wire.data)
-        memfd_unmap(buffer->wire.data, buffer->wire.bytes);
-    cleanup_close(&buffer->fd);
+        shm_unmap(buffer->wire.data, buffer->wire.bytes);
+    os_close(&buffer->shm);
     free(buffer);
 }
 
@@ -31,7 +30,7 @@ static struct buffer *buffer_new(enum buffer_kind kind, uint64_t bytes)
         *buffer = (struct buffer){
             .wire = {.bytes = bytes, .kind = kind},
             .proxy = {.kind = HANDLE_BUFFER, .id = &buffer->wire.id},
-            .fd = -1,
+            .shm = OS_NO_HANDLE,
         };
     return buffer;
 }
@@ -50,8 +49,8 @@ static attnd_status buffer_create(attnd_client *client, struct buffer **made, co
     return ATTND_OK;
 }
 
-/* Takes `fd`. */
-static attnd_status buffer_share(attnd_client *client, int *fd, uint64_t bytes, attnd_buffer **buffer,
+/* Takes `shm`. */
+static attnd_status buffer_share(attnd_client *client, os_handle *shm, uint64_t bytes, attnd_buffer **buffer,
                                  attnd_error *error)
 {
     CLEANUP(buffer_cleanup) struct buffer *made = buffer_new(BUFFER_HOST, bytes);
@@ -59,10 +58,11 @@ static attnd_status buffer_share(attnd_client *client, int *fd, uint64_t bytes, 
 
     if (!made)
         return error_no_memory(error);
-    made->fd = take_fd(fd);
-    TRY(memfd_map(made->fd, bytes, &made->wire.data, error));
-    return buffer_create(client, &made, &(struct outgoing){VERB_BUFFER_SHARE, &arguments, .fd = &made->fd},
-                         buffer, error);
+    made->shm = os_take(shm);
+    TRY(shm_map(made->shm, bytes, &made->wire.data, error));
+    return buffer_create(client, &made,
+                         &(struct outgoing){VERB_BUFFER_SHARE, &arguments, .memory = &made->shm}, buffer,
+                         error);
 }
 
 attnd_status buffer_restore(struct buffer *buffer, attnd_error *error)
@@ -73,27 +73,25 @@ attnd_status buffer_restore(struct buffer *buffer, attnd_error *error)
     if (buffer->wire.kind != BUFFER_HOST)
         return ATTND_OK;
     return proxy_recreate(&buffer->proxy,
-                          &(struct outgoing){VERB_BUFFER_SHARE, &arguments, .fd = &buffer->fd}, &results,
+                          &(struct outgoing){VERB_BUFFER_SHARE, &arguments, .memory = &buffer->shm}, &results,
                           error);
 }
 
 attnd_status attnd_buffer_new(attnd_client *client, uint64_t bytes, attnd_buffer **buffer, attnd_error *error)
 {
-    AUTO_CLOSE int fd = -1;
+    AUTO_CLOSE os_handle shm = OS_NO_HANDLE;
 
-    TRY(memfd_new(bytes, &fd, error));
-    return buffer_share(client, &fd, bytes, buffer, error);
+    TRY(shm_new(bytes, &shm, error));
+    return buffer_share(client, &shm, bytes, buffer, error);
 }
 
 attnd_status attnd_buffer_from_memfd(attnd_client *client, int fd, attnd_buffer **buffer, attnd_error *error)
 {
+    AUTO_CLOSE os_handle own = OS_NO_HANDLE;
     uint64_t bytes;
 
-    TRY(memfd_check(fd, &bytes, error));
-
-    AUTO_CLOSE int own = fcntl(fd, F_DUPFD_CLOEXEC, 0);
-    if (own < 0)
-        return error_from_errno(error, "fd: cannot be duplicated");
+    TRY(shm_check(fd, &bytes, error));
+    TRY(os_duplicate(fd, &own, error));
     return buffer_share(client, &own, bytes, buffer, error);
 }
 
@@ -123,7 +121,7 @@ attnd_status attnd_buffer_import(attnd_client *client, const attnd_import *impor
         memcpy(arguments.ipc_handle, own.ipc_handle, sizeof arguments.ipc_handle);
 
     CLEANUP(buffer_cleanup) struct buffer *made = buffer_new(BUFFER_IMPORTED, own.bytes);
-    struct outgoing outgoing = {VERB_BUFFER_IMPORT, &arguments, .fd = own.ipc_handle ? NULL : &own.fd};
+    struct outgoing outgoing = {VERB_BUFFER_IMPORT, &arguments, .memory = own.ipc_handle ? NULL : &own.fd};
     return buffer_create(client, &made, &outgoing, buffer, error);
 }
 

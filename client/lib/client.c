@@ -1,17 +1,14 @@
 #include "client/lib/client.h"
 
-#include <errno.h>
 #include <stdio.h>
-#include <sys/socket.h>
 
 #include "base/cleanup.h"
-#include "client/lib/poll_fd.h"
 #include "client/lib/proxy.h"
 #include "client/lib/request.h"
-#include "proto/error.h"
-#include "proto/message.h"
-#include "proto/sized.h"
-#include "proto/tensor.h"
+#include "proto/op/error.h"
+#include "proto/op/sized.h"
+#include "proto/op/tensor.h"
+#include "proto/wire/message.h"
 
 const char *attnd_version(void)
 {
@@ -35,14 +32,14 @@ size_t attnd_dtype_size(attnd_dtype dtype)
 
 attnd_status attnd_socket_path(char *path, size_t capacity, attnd_error *error)
 {
-    return packet_default_path(true, path, capacity, error);
+    return socket_default_path(true, path, capacity, error);
 }
 
 attnd_status client_enter(attnd_client *client, attnd_error *error)
 {
     if (!client)
         return error_set(error, ATTND_INVALID, "client: is NULL");
-    if (client->pid != getpid())
+    if (client->pid != process_id())
         return error_set(error, ATTND_INVALID,
                          "client: was connected before fork(); connect again in the child");
     pthread_mutex_lock(&client->lock);
@@ -53,49 +50,40 @@ attnd_status client_enter(attnd_client *client, attnd_error *error)
 
 attnd_status client_leave(attnd_client *client, attnd_status status)
 {
-    poll_fd_update(client);
+    requests_update_poller(client);
     pthread_mutex_unlock(&client->lock);
     return status;
 }
 
-static attnd_status explain_connect_failure(const char *path, attnd_error *error)
+attnd_status attnd_poll_fd(attnd_client *client, int *fd, attnd_error *error)
 {
-    if (errno == ENOENT || errno == ECONNREFUSED || errno == ENOTDIR)
-        return error_set(error, ATTND_NO_DAEMON,
-                         "no daemon listens on %s; run attnd, or `systemctl start attnd.socket`, or set "
-                         "ATTND_SOCKET to where one does",
-                         path);
-    if (errno == EACCES || errno == EPERM)
-        return error_set(error, ATTND_DENIED,
-                         "this user may not use %s; join the group that owns it, and log in again", path);
-    return error_from_errno(error, "cannot connect to %s", path);
+    TRY(client_enter(client, error));
+
+    attnd_status status = client->poller.handle == OS_NO_HANDLE
+                              ? poller_open(&client->poller, client->socket, error)
+                              : ATTND_OK;
+    *fd = client->poller.handle;
+    return client_leave(client, status);
 }
 
 static attnd_status client_open_socket(attnd_client *client, attnd_error *error)
 {
-    AUTO_CLOSE int fd = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0);
-
-    if (fd < 0)
-        return error_from_errno(error, "cannot make a socket");
-    while (connect(fd, (const struct sockaddr *)&client->address, sizeof client->address) < 0)
-        if (errno != EINTR)
-            return explain_connect_failure(client->address.sun_path, error);
-    client->socket = take_fd(&fd);
+    TRY(socket_connect(&client->address, &client->socket, error));
     client->parting.status = ATTND_OK;
-    return poll_fd_watch_socket(client, error);
+    return poller_add(&client->poller, client->socket, error);
 }
 
 /* Closing alone would leave the connection to the children that this process has forked. */
 static void client_close_socket(attnd_client *client)
 {
-    if (client->socket >= 0 && client->pid == getpid())
-        shutdown(client->socket, SHUT_RDWR);
-    cleanup_close(&client->socket);
+    if (client->socket != OS_NO_SOCKET && client->pid == process_id())
+        socket_hang_up(client->socket);
+    socket_close(&client->socket);
 }
 
 void client_hang_up(attnd_client *client)
 {
-    poll_fd_forget_socket(client);
+    poller_remove(&client->poller, client->socket);
     client_close_socket(client);
     client->generation++;
     requests_interrupt(client);
@@ -117,12 +105,12 @@ static attnd_status client_greet(attnd_client *client, attnd_error *error)
 
 attnd_status client_ensure_connected(attnd_client *client, attnd_error *error)
 {
-    if (client->socket >= 0)
+    if (client->socket != OS_NO_SOCKET)
         return ATTND_OK;
     client->is_connecting = true;
 
     attnd_status status = client_greet(client, error);
-    if (status != ATTND_OK && client->socket >= 0)
+    if (status != ATTND_OK && client->socket != OS_NO_SOCKET)
         client_hang_up(client);
     client->is_connecting = false;
     pthread_cond_broadcast(&client->changed);
@@ -132,24 +120,23 @@ attnd_status client_ensure_connected(attnd_client *client, attnd_error *error)
 static attnd_status client_configure(attnd_client *client, const attnd_options *given, attnd_error *error)
 {
     attnd_options options = {0};
-    char path[sizeof client->address.sun_path];
+    char path[sizeof client->address.path];
 
     if (given)
         TRY(sized_read("options", &options, sizeof options, given, SIZE_THROUGH(attnd_options, name), error));
     if (!options.socket)
         TRY(attnd_socket_path(path, sizeof path, error));
-    TRY(packet_address(options.socket ? options.socket : path, &client->address, error));
+    TRY(socket_address_init(&client->address, options.socket ? options.socket : path, error));
     TRY(queue_describe(&client->hello, options.device, options.priority, error));
     client->hello.version = PROTOCOL_VERSION;
     snprintf(client->hello.name, sizeof client->hello.name, "%s",
-             options.name ? options.name : program_invocation_short_name);
+             options.name ? options.name : process_name());
     return ATTND_OK;
 }
 
 static attnd_client *client_new(void)
 {
     AUTO_FREE attnd_client *client = malloc(sizeof *client);
-    pthread_condattr_t attributes;
 
     if (!client)
         return NULL;
@@ -157,12 +144,10 @@ static attnd_client *client_new(void)
     if (wire_parser_init(&client->parser, NULL) != ATTND_OK)
         return NULL;
     pthread_mutex_init(&client->lock, NULL);
-    pthread_condattr_init(&attributes);
-    pthread_condattr_setclock(&attributes, CLOCK_MONOTONIC);
-    pthread_cond_init(&client->changed, &attributes);
-    pthread_condattr_destroy(&attributes);
-    client->pid = getpid();
-    client->socket = client->poll_fd = client->event_fd = -1;
+    condition_init(&client->changed);
+    client->pid = process_id();
+    client->socket = OS_NO_SOCKET;
+    client->poller = POLLER_CLOSED;
     list_init(&client->pending);
     list_init(&client->finished);
     list_init(&client->proxies);
@@ -196,11 +181,10 @@ void attnd_disconnect(attnd_client *client)
     if (!client)
         return;
     client_close_socket(client);
-    cleanup_close(&client->poll_fd);
-    cleanup_close(&client->event_fd);
+    poller_close(&client->poller);
     requests_destroy(client);
     proxies_destroy(client);
-    if (client->pid == getpid()) {
+    if (client->pid == process_id()) {
         pthread_cond_destroy(&client->changed);
         pthread_mutex_destroy(&client->lock);
     }

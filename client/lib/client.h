@@ -2,12 +2,12 @@
  * with the lock: one at a time waits on the socket and delivers replies for all, and the rest wait for it. */
 #pragma once
 
-#include <pthread.h>
-
 #include "base/list.h"
 #include "client/attnd.h"
-#include "proto/codec.h"
-#include "proto/packet.h"
+#include "os/poller.h"
+#include "os/process.h"
+#include "os/thread.h"
+#include "proto/wire/codec.h"
 
 /* The client's side of something that a daemon holds for it. */
 struct proxy {
@@ -28,7 +28,7 @@ struct queue {
 struct buffer {
     attnd_buffer wire;
     struct proxy proxy;
-    int fd; /* a host buffer's, kept to share it with the next daemon; else -1 */
+    os_handle shm; /* a host buffer's, kept to share it with the next daemon */
 };
 
 struct sequence {
@@ -40,11 +40,11 @@ struct sequence {
 struct attnd_client {
     pthread_mutex_t lock;
     pthread_cond_t changed;
-    pid_t pid;
+    os_pid pid;
 
-    struct sockaddr_un address;
+    struct socket_address address;
     struct arguments hello;
-    int socket;          /* -1 between daemons */
+    os_socket socket;    /* none between daemons */
     uint64_t generation; /* counts the connections that have ended */
     bool is_connecting;  /* other threads keep out until the new daemon knows what the old one did */
     bool is_reading;
@@ -59,8 +59,10 @@ struct attnd_client {
     struct list proxies;
     struct buffer *spare; /* from the last copying call, for the next */
 
-    int poll_fd, event_fd; /* -1 until they are asked for */
-    bool is_signalled;
+    /* What event loops poll, once it is asked for. The socket alone would not do: it changes with the daemon,
+     * and another thread may have read the reply already. So this is signalled while a finished request
+     * waits. */
+    struct poller poller;
 
     struct wire_parser parser;
     char incoming[LIMIT_PACKET_BYTES], outgoing[LIMIT_PACKET_BYTES];

@@ -2,9 +2,9 @@
 
 #include "client/lib/proxy.h"
 #include "client/lib/run.h"
-#include "proto/error.h"
-#include "proto/tensor.h"
-#include "proto/validate.h"
+#include "proto/op/error.h"
+#include "proto/op/tensor.h"
+#include "proto/op/validate.h"
 
 #define ALIGNMENT 256
 

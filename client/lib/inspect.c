@@ -1,5 +1,5 @@
 #include "client/lib/proxy.h"
-#include "proto/error.h"
+#include "proto/op/error.h"
 
 #define FIRST_GUESS_BYTES (64 * KIB)
 

@@ -1,11 +1,9 @@
-#include <sched.h>
-
 #include "base/cleanup.h"
-#include "base/clock.h"
 #include "client/lib/proxy.h"
 #include "client/lib/run.h"
-#include "proto/error.h"
-#include "proto/lane.h"
+#include "os/clock.h"
+#include "proto/op/error.h"
+#include "proto/wire/lane.h"
 
 /* Sleeping and being woken costs tens of microseconds, so a result that is due about that soon is spun for.
  */
@@ -131,7 +129,7 @@ static bool lane_spin(const struct lane *lane, uint32_t run)
             continue;
         if (clock_ns() - start > SPIN_NS)
             return false;
-        sched_yield();
+        thread_yield();
     }
     return true;
 }

@@ -1,7 +1,7 @@
 #include "client/lib/proxy.h"
 
-#include "base/clock.h"
-#include "proto/error.h"
+#include "os/clock.h"
+#include "proto/op/error.h"
 
 attnd_status proxy_recreate(struct proxy *proxy, const struct outgoing *outgoing, struct results *results,
                             attnd_error *error)
@@ -58,7 +58,7 @@ attnd_status proxies_restore(attnd_client *client, attnd_error *error)
         attnd_error refusal = ATTND_ERROR_INIT;
         attnd_status status = proxy_restore(proxy, &refusal);
 
-        if (client->socket < 0)
+        if (client->socket == OS_NO_SOCKET)
             return requests_explain_interruption(client, error);
         if (status == ATTND_QUOTA || status == ATTND_NO_MEMORY || status == ATTND_SYSTEM)
             return error_set(error, status, "cannot reconnect yet: %s", refusal.message);

@@ -1,7 +1,7 @@
 #include "base/cleanup.h"
 #include "client/lib/proxy.h"
-#include "proto/error.h"
-#include "proto/sized.h"
+#include "proto/op/error.h"
+#include "proto/op/sized.h"
 
 attnd_status queue_describe(struct arguments *arguments, const char *device, attnd_priority priority,
                             attnd_error *error)

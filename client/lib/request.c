@@ -1,12 +1,9 @@
 #include "client/lib/request.h"
 
-#include <poll.h>
-
-#include "base/clock.h"
-#include "client/lib/poll_fd.h"
 #include "client/lib/proxy.h"
-#include "proto/error.h"
-#include "proto/message.h"
+#include "os/clock.h"
+#include "proto/op/error.h"
+#include "proto/wire/message.h"
 
 /* A full socket drains as replies are read, and otherwise is tried again after this long. */
 #define RESEND_NS NS_PER_MS
@@ -39,6 +36,12 @@ attnd_request *requests_first_finished(attnd_client *client)
         if (request->is_submitted)
             return request;
     return NULL;
+}
+
+void requests_update_poller(attnd_client *client)
+{
+    if (client->poller.handle != OS_NO_HANDLE)
+        poller_set_signalled(&client->poller, requests_first_finished(client) != NULL);
 }
 
 void requests_destroy(attnd_client *client)
@@ -95,35 +98,26 @@ static attnd_status requests_deliver(attnd_client *client, size_t length, attnd_
 
 static void wait_until_readable(attnd_client *client, uint64_t until_ns)
 {
-    struct pollfd socket = {.fd = client->socket, .events = POLLIN};
-    uint64_t now = until_ns == CLOCK_NEVER ? 0 : clock_ns();
-    struct timespec timeout = clock_timespec(until_ns - now);
-
-    if (until_ns <= now)
+    if (until_ns != CLOCK_NEVER && until_ns <= clock_ns())
         return;
     client->is_reading = true;
     client_leave(client, ATTND_OK);
-    ppoll(&socket, 1, until_ns == CLOCK_NEVER ? NULL : &timeout, NULL);
+    socket_wait(client->socket, until_ns);
     pthread_mutex_lock(&client->lock);
     client->is_reading = false;
 }
 
 static void wait_for_reader(attnd_client *client, uint64_t until_ns)
 {
-    struct timespec until = clock_timespec(until_ns);
-
-    poll_fd_update(client);
-    if (until_ns == CLOCK_NEVER)
-        pthread_cond_wait(&client->changed, &client->lock);
-    else
-        pthread_cond_timedwait(&client->changed, &client->lock, &until);
+    requests_update_poller(client);
+    condition_wait(&client->changed, &client->lock, until_ns);
 }
 
 bool requests_pump(attnd_client *client, uint64_t until_ns)
 {
     size_t length;
 
-    if (client->socket < 0)
+    if (client->socket == OS_NO_SOCKET)
         return false;
     if (client->is_reading) {
         wait_for_reader(client, until_ns);
@@ -261,8 +255,8 @@ static attnd_status outgoing_send(attnd_client *client, const struct outgoing *o
     while (client->generation == generation) {
         TRY(outgoing_encode(client, outgoing, id, &writer, error));
 
-        enum packet_result result =
-            packet_send(client->socket, writer.data, writer.length, outgoing->fd ? *outgoing->fd : -1);
+        enum packet_result result = packet_send(client->socket, writer.data, writer.length,
+                                                outgoing->memory ? *outgoing->memory : OS_NO_HANDLE);
         if (result == PACKET_DONE)
             return ATTND_OK;
         if (result == PACKET_FAILED)
@@ -282,9 +276,9 @@ attnd_status request_send(attnd_client *client, const struct outgoing *outgoing,
     request->verb = outgoing->verb;
     request->id = ++client->last_request_id ? client->last_request_id : ++client->last_request_id;
 
-    attnd_status status = client->socket >= 0 ? outgoing_send(client, outgoing, request->id, error)
-                                              : requests_explain_interruption(client, error);
-    if (may_reconnect && (status == ATTND_INTERRUPTED || client->socket < 0)) {
+    attnd_status status = client->socket != OS_NO_SOCKET ? outgoing_send(client, outgoing, request->id, error)
+                                                         : requests_explain_interruption(client, error);
+    if (may_reconnect && (status == ATTND_INTERRUPTED || client->socket == OS_NO_SOCKET)) {
         while (client->is_connecting)
             wait_for_reader(client, CLOCK_NEVER);
         TRY(client_ensure_connected(client, error));
@@ -326,6 +320,6 @@ attnd_status request_call(attnd_client *client, const struct outgoing *outgoing,
 
 void request_notify(attnd_client *client, const struct outgoing *outgoing)
 {
-    if (client->socket >= 0)
+    if (client->socket != OS_NO_SOCKET)
         outgoing_send(client, outgoing, 0, NULL);
 }

@@ -26,7 +26,7 @@ struct outgoing {
     struct arguments *arguments; /* NULL in an op */
     struct op *op;               /* in an op, `check` and `prepare` */
     const struct proxy *handle, *queue, *buffer, *sequence;
-    const int *fd;
+    const os_handle *memory; /* to share or to import */
 };
 
 /* Sends a request that is zeroed but for `is_submitted` and the last three fields. It reconnects if need be.
@@ -56,6 +56,9 @@ bool requests_are_ahead(attnd_client *client, const struct queue *queue);
 
 /* The oldest submitted request that is done and not collected, or NULL. */
 attnd_request *requests_first_finished(attnd_client *client);
+
+/* Called before the lock is dropped. */
+void requests_update_poller(attnd_client *client);
 
 /* Ends all pending requests, because the connection has. */
 void requests_interrupt(attnd_client *client);

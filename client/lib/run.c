@@ -1,13 +1,13 @@
 #include "client/lib/run.h"
 
 #include "base/cleanup.h"
-#include "base/clock.h"
 #include "client/lib/detour.h"
 #include "client/lib/proxy.h"
-#include "proto/error.h"
-#include "proto/expect.h"
-#include "proto/sized.h"
-#include "proto/tensor.h"
+#include "os/clock.h"
+#include "proto/op/error.h"
+#include "proto/op/expect.h"
+#include "proto/op/sized.h"
+#include "proto/op/tensor.h"
 
 attnd_status run_import(struct op *op, const attnd_op *theirs, attnd_error *error)
 {

@@ -1,8 +1,8 @@
 #include "base/cleanup.h"
 #include "client/lib/proxy.h"
-#include "proto/error.h"
-#include "proto/sized.h"
-#include "proto/tensor.h"
+#include "proto/op/error.h"
+#include "proto/op/sized.h"
+#include "proto/op/tensor.h"
 
 static attnd_status sequence_create(attnd_client *client, const struct queue *queue,
                                     const struct outgoing *outgoing, attnd_sequence **sequence,

@@ -5,11 +5,11 @@
 #include <unistd.h>
 
 #include "base/cleanup.h"
-#include "base/clock.h"
 #include "daemon/device/device.h"
 #include "kernels/cpu/processor.h"
 #include "kernels/cpu/runner.h"
-#include "proto/error.h"
+#include "os/clock.h"
+#include "proto/op/error.h"
 
 #define SLICE_NS (500 * NS_PER_US)
 

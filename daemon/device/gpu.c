@@ -7,7 +7,7 @@
 #include "base/cleanup.h"
 #include "daemon/device/loan.h"
 #include "daemon/device/task.h"
-#include "proto/error.h"
+#include "proto/op/error.h"
 
 #define LANES (GPU_DEPTH + 1)
 

@@ -4,8 +4,8 @@
 #include <string.h>
 
 #include "base/cleanup.h"
-#include "base/clock.h"
-#include "proto/error.h"
+#include "os/clock.h"
+#include "proto/op/error.h"
 
 /* A faulted card never writes the signal word, so the driver is asked too, this often. */
 #define QUERY_INTERVAL_NS (250 * NS_PER_US)

@@ -5,7 +5,7 @@
 #include <sys/mman.h>
 
 #include "base/cleanup.h"
-#include "proto/error.h"
+#include "proto/op/error.h"
 
 static int register_alias(const struct driver *driver, struct loan *loan)
 {

@@ -3,7 +3,7 @@
 #include <inttypes.h>
 
 #include "base/cleanup.h"
-#include "proto/error.h"
+#include "proto/op/error.h"
 
 #define SMALLEST_BLOCK (4 * KIB)
 #define LARGEST_BLOCK (1ULL << 48)

@@ -3,10 +3,10 @@
 #include <string.h>
 
 #include "base/cleanup.h"
-#include "base/clock.h"
 #include "daemon/device/transfer.h"
-#include "proto/error.h"
-#include "proto/limit.h"
+#include "os/clock.h"
+#include "proto/op/error.h"
+#include "proto/op/limit.h"
 
 /* So that a full batch fits a lane. */
 #define BRIEF_BYTES (LANE_TENSOR_BYTES / SLICE_MAX_WORKS)

@@ -3,7 +3,7 @@
 #include <inttypes.h>
 #include <stdio.h>
 
-#include "proto/error.h"
+#include "proto/op/error.h"
 
 const char *const resource_names[RESOURCE_COUNT] = {
     "connections", "fds", "handles", "requests", "host_bytes", "pinned_bytes", "device_bytes",

@@ -7,8 +7,8 @@
 
 #include "base/list.h"
 #include "daemon/engine/usage.h"
-#include "proto/attnd_op.h"
-#include "proto/limit.h"
+#include "proto/op/attnd_op.h"
+#include "proto/op/limit.h"
 
 enum resource {
     RESOURCE_CONNECTIONS,

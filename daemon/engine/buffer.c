@@ -3,8 +3,8 @@
 #include <stdlib.h>
 
 #include "daemon/engine/worker.h"
-#include "proto/error.h"
-#include "proto/memfd.h"
+#include "os/shm.h"
+#include "proto/op/error.h"
 
 static struct buffer *buffer_releasing(struct task *release)
 {
@@ -26,7 +26,7 @@ static attnd_status buffer_unmap(struct task *release, struct worker *worker)
     struct buffer *buffer = buffer_releasing(release);
 
     (void)worker;
-    memfd_unmap(buffer->wire.data, buffer->wire.bytes);
+    shm_unmap(buffer->wire.data, buffer->wire.bytes);
     buffer->wire.data = NULL;
     return ATTND_OK;
 }
@@ -76,7 +76,7 @@ attnd_status buffer_new_host(struct engine *engine, struct account *account, int
     /* All of it counts, holes too: a hole that the daemon touches is the daemon's memory. */
     attnd_status status = charge_add(&made->mapping, account, RESOURCE_HOST_BYTES, bytes, error);
     if (status == ATTND_OK)
-        status = memfd_map(fd, bytes, &made->wire.data, error);
+        status = shm_map(fd, bytes, &made->wire.data, error);
     if (status == ATTND_OK)
         *buffer = made;
     else

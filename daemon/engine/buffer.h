@@ -4,7 +4,7 @@
 
 #include "daemon/engine/object.h"
 #include "daemon/engine/write_lock.h"
-#include "proto/handle.h"
+#include "proto/op/handle.h"
 
 /* What one device holds of a buffer: the memory itself, or for a host buffer its pinning. */
 struct hold {
@@ -27,7 +27,7 @@ static inline struct buffer *buffer_of(attnd_buffer *wire)
     return CONTAINER_OF(wire, struct buffer, wire);
 }
 
-/* Maps a memfd that memfd_check() has passed. The caller keeps `fd`. */
+/* Maps a memfd that shm_check() has passed. The caller keeps `fd`. */
 attnd_status buffer_new_host(struct engine *engine, struct account *account, int fd, uint64_t bytes,
                              struct buffer **buffer, attnd_error *error);
 

@@ -5,7 +5,7 @@
 
 #include "daemon/engine/sequence.h"
 #include "daemon/engine/steering.h"
-#include "proto/error.h"
+#include "proto/op/error.h"
 
 struct page_copy {
     unsigned index;    /* of the sequence, in the op */

@@ -1,10 +1,10 @@
 #include "daemon/engine/flight.h"
 
-#include "base/clock.h"
 #include "daemon/engine/op_task.h"
 #include "daemon/engine/queue.h"
 #include "daemon/engine/worker.h"
-#include "proto/error.h"
+#include "os/clock.h"
+#include "proto/op/error.h"
 
 void flights_init(struct worker *worker)
 {

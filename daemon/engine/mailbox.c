@@ -1,6 +1,6 @@
 #include "daemon/engine/mailbox.h"
 
-#include "base/clock.h"
+#include "os/clock.h"
 
 void mailbox_init(struct mailbox *mailbox)
 {

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 #include "daemon/engine/worker.h"
-#include "proto/error.h"
+#include "proto/op/error.h"
 
 static void object_release(struct task *release)
 {

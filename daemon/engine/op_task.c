@@ -3,7 +3,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/clock.h"
 #include "daemon/engine/buffer.h"
 #include "daemon/engine/cache.h"
 #include "daemon/engine/prepared.h"
@@ -11,7 +10,8 @@
 #include "daemon/engine/sequence.h"
 #include "daemon/engine/steering.h"
 #include "daemon/engine/worker.h"
-#include "proto/error.h"
+#include "os/clock.h"
+#include "proto/op/error.h"
 
 /* A deadline further off than this, about a year, is none. */
 #define TIMEOUT_CEILING_US (1ULL << 45)

@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "proto/error.h"
+#include "proto/op/error.h"
 
 /* A pool doubles, between these sizes of slab: few allocations, and little held that is not used. */
 #define SLAB_LEAST_BYTES (256 * KIB)

@@ -7,7 +7,7 @@
 
 #include "daemon/engine/buffer.h"
 #include "daemon/engine/op_task.h"
-#include "proto/lane.h"
+#include "proto/wire/lane.h"
 
 struct prepared {
     struct object object;

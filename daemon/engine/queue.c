@@ -2,11 +2,11 @@
 
 #include <stdlib.h>
 
-#include "base/clock.h"
 #include "daemon/engine/op_task.h"
 #include "daemon/engine/sequence.h"
 #include "daemon/engine/worker.h"
-#include "proto/error.h"
+#include "os/clock.h"
+#include "proto/op/error.h"
 
 static attnd_status queue_be_forgotten(struct task *release, struct worker *worker)
 {

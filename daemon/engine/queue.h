@@ -5,7 +5,7 @@
 #include "daemon/engine/object.h"
 #include "daemon/engine/scheduler.h"
 #include "daemon/engine/trace.h"
-#include "proto/handle.h"
+#include "proto/op/handle.h"
 
 struct queue {
     struct object object;

@@ -1,6 +1,6 @@
 #include "daemon/engine/scheduler.h"
 
-#include "base/clock.h"
+#include "os/clock.h"
 
 /* A slice when no short op is expected. It bounds the wait of the first that comes, and of a cancellation. */
 #define LONG_SLICE_NS (20 * NS_PER_MS)

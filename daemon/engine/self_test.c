@@ -4,8 +4,9 @@
 #include <string.h>
 
 #include "base/cleanup.h"
-#include "base/clock.h"
-#include "proto/error.h"
+#include "os/clock.h"
+#include "os/thread.h"
+#include "proto/op/error.h"
 
 /* Causal self-attention in bf16, long enough to cross the edge of a matrix core's tile. */
 enum {
@@ -73,7 +74,8 @@ static attnd_status self_test_compute(struct self_test *test, struct device *dev
     while (!work->done) {
         test->slice = (struct slice){.works = {work}, .count = 1, .budget_ns = device->info.slice_ns};
         device->ops->launch(device, &test->slice);
-        for (uint64_t start = clock_ns(); !device->ops->reap(device, &test->slice); usleep(100))
+        for (uint64_t start = clock_ns(); !device->ops->reap(device, &test->slice);
+             thread_sleep(100 * NS_PER_US))
             if (clock_ns() - start > hang_ns)
                 return error_set(error, ATTND_DEVICE, "%s hangs in its first op", device->info.name);
     }

@@ -2,8 +2,8 @@
 
 #include <stdlib.h>
 
-#include "proto/error.h"
-#include "proto/tensor.h"
+#include "proto/op/error.h"
+#include "proto/op/tensor.h"
 
 #define ROW_ALIGNMENT 8
 

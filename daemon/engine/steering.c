@@ -2,7 +2,7 @@
 
 #include <inttypes.h>
 
-#include "proto/error.h"
+#include "proto/op/error.h"
 
 static const struct extent *extent_of(const struct op_task *task, const struct view *view)
 {

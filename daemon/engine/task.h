@@ -5,7 +5,7 @@
 #include <stdatomic.h>
 
 #include "base/list.h"
-#include "proto/attnd_op.h"
+#include "proto/op/attnd_op.h"
 
 struct worker;
 

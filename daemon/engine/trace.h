@@ -4,7 +4,7 @@
 #include <pthread.h>
 #include <sys/types.h>
 
-#include "proto/attnd_op.h"
+#include "proto/op/attnd_op.h"
 
 #define TRACE_EVENTS 4096
 

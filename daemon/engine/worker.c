@@ -5,12 +5,12 @@
 #include <semaphore.h>
 #include <stdlib.h>
 
-#include "base/clock.h"
 #include "daemon/engine/flight.h"
 #include "daemon/engine/prepared.h"
 #include "daemon/engine/queue.h"
 #include "daemon/engine/self_test.h"
-#include "proto/error.h"
+#include "os/clock.h"
+#include "proto/op/error.h"
 
 /* A slice younger than this is polled in a spin. An older one can spare the length of a nap. */
 #define SPIN_NS (2 * NS_PER_MS)

@@ -3,8 +3,9 @@
 #include "base/cleanup.h"
 #include "daemon/server/report.h"
 #include "daemon/server/verbs.h"
-#include "proto/error.h"
-#include "proto/message.h"
+#include "os/handle.h"
+#include "proto/op/error.h"
+#include "proto/wire/message.h"
 
 static attnd_status call_conclude(struct call *call, attnd_error *error)
 {
@@ -29,7 +30,7 @@ static void call_end(struct call *call)
     for (unsigned i = 0; i < CALL_MAX_HELD; i++)
         object_unref(TAKE(call->held[i]));
     if (call->fd >= 0)
-        closer_close(call->peer->user->closer, take_fd(&call->fd));
+        closer_close(call->peer->user->closer, os_take(&call->fd));
     charge_repay(&call->fd_charge);
     peer_reply(call->peer, call);
 }
@@ -91,7 +92,7 @@ static attnd_status call_read(struct call *call, size_t length, const msgpack_ob
     return status;
 }
 
-static attnd_status call_take_fd(struct call *call, struct packet_fds *fds, attnd_error *error)
+static attnd_status call_take_fd(struct call *call, struct packet_handles *fds, attnd_error *error)
 {
     unsigned most = call->verb == VERB_BUFFER_SHARE || call->verb == VERB_BUFFER_IMPORT;
 
@@ -101,13 +102,14 @@ static attnd_status call_take_fd(struct call *call, struct packet_fds *fds, attn
         return error_set(error, ATTND_PROTOCOL, "fd: %s takes %s, but %u came with it",
                          verb_names[call->verb], most ? "one descriptor" : "no descriptor", fds->count);
     if (fds->count == 1) {
-        call->fd = take_fd(&fds->list[0]);
+        call->fd = os_take(&fds->list[0]);
         charge_force(&call->fd_charge, call->peer->user->account, RESOURCE_FDS, 1);
     }
     return ATTND_OK;
 }
 
-static attnd_status call_serve(struct call *call, size_t length, struct packet_fds *fds, attnd_error *error)
+static attnd_status call_serve(struct call *call, size_t length, struct packet_handles *fds,
+                               attnd_error *error)
 {
     const msgpack_object *map = NULL;
 
@@ -118,7 +120,7 @@ static attnd_status call_serve(struct call *call, size_t length, struct packet_f
     return verb_serve(call, map, error);
 }
 
-void call_start(struct call *call, size_t length, struct packet_fds *fds)
+void call_start(struct call *call, size_t length, struct packet_handles *fds)
 {
     if (call_serve(call, length, fds, &call->task.error) != ATTND_PENDING)
         call_end(call);

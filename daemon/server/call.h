@@ -44,7 +44,7 @@ struct call *call_new(struct peer *peer);
 void call_free(struct call *call);
 
 /* Serves the server's incoming packet. It sets a descriptor that it takes to -1. */
-void call_start(struct call *call, size_t length, struct packet_fds *fds);
+void call_start(struct call *call, size_t length, struct packet_handles *fds);
 
 /* Posts the call's task, to run in its turn on `queue` or, with NULL, as soon as it reaches the worker. */
 attnd_status call_post(struct call *call, struct worker *worker, struct queue *queue,

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "base/clock.h"
+#include "os/clock.h"
 
 #define PATIENCE_NS NS_PER_S
 

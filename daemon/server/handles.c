@@ -2,7 +2,7 @@
 
 #include <inttypes.h>
 
-#include "proto/error.h"
+#include "proto/op/error.h"
 
 /* The place of the first handle whose id is at least `id`. */
 static size_t handles_place(const struct handles *handles, uint64_t id)

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "daemon/engine/object.h"
-#include "proto/codec.h"
+#include "proto/wire/codec.h"
 
 struct handle {
     enum handle_kind kind;

@@ -7,7 +7,6 @@ server_library = static_library(
     'call.c',
     'closer.c',
     'handles.c',
-    'listener_linux.c',
     'peer.c',
     'policy.c',
     'report.c',

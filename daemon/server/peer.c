@@ -5,8 +5,8 @@
 #include "daemon/engine/buffer.h"
 #include "daemon/log.h"
 #include "daemon/server/call.h"
-#include "proto/error.h"
-#include "proto/message.h"
+#include "proto/op/error.h"
+#include "proto/wire/message.h"
 
 /* The id of a reply that answers no request in particular. */
 #define NO_REQUEST 0
@@ -33,14 +33,14 @@ static void peer_expel(struct peer *peer, const attnd_error *error)
     peer_close(peer);
 }
 
-static void peer_discard_fds(struct peer *peer, const struct packet_fds *fds)
+static void peer_discard_fds(struct peer *peer, const struct packet_handles *fds)
 {
     for (unsigned i = 0; i < fds->count; i++)
         if (fds->list[i] >= 0)
             closer_close(peer->user->closer, fds->list[i]);
 }
 
-static attnd_status peer_serve_packet(struct peer *peer, size_t length, struct packet_fds *fds,
+static attnd_status peer_serve_packet(struct peer *peer, size_t length, struct packet_handles *fds,
                                       attnd_error *error)
 {
     struct call *call = call_new(peer);
@@ -58,7 +58,7 @@ static attnd_status peer_screen_packet(const struct peer *peer, attnd_error *err
     const struct account *account = peer->user->account;
 
     if (counter_get(&account->used[RESOURCE_FDS]) == 0 ||
-        account_has_room(account, RESOURCE_FDS, 1, error) == ATTND_OK || !packet_next_has_fds(peer->fd))
+        account_has_room(account, RESOURCE_FDS, 1, error) == ATTND_OK || !packet_next_has_handles(peer->fd))
         return ATTND_OK;
     return error->status;
 }
@@ -68,7 +68,7 @@ static void peer_read(struct peer *peer)
 {
     struct server *server = peer->server;
     attnd_error error = ATTND_ERROR_INIT;
-    struct packet_fds fds;
+    struct packet_handles fds;
     size_t length;
 
     if (peer_screen_packet(peer, &error) != ATTND_OK) {
@@ -256,7 +256,7 @@ static attnd_status peer_start(struct peer *peer, attnd_error *error)
     return ATTND_OK;
 }
 
-void peer_admit(struct server *server, struct user *user, const struct arrival *arrival)
+void peer_admit(struct server *server, struct user *user, const struct accepted *arrival)
 {
     struct peer *peer = malloc(sizeof *peer);
     attnd_error error = ATTND_ERROR_INIT;

@@ -30,7 +30,7 @@ struct peer {
 };
 
 /* Makes a peer of a new connection, or tells the client why not and closes it. */
-void peer_admit(struct server *server, struct user *user, const struct arrival *arrival);
+void peer_admit(struct server *server, struct user *user, const struct accepted *arrival);
 
 /* Cancels its calls and drops its handles. The peer itself is freed on a later turn of the loop. */
 void peer_close(struct peer *peer);

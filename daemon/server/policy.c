@@ -8,7 +8,7 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
-#include "proto/error.h"
+#include "proto/op/error.h"
 
 #define WEIGHT_MOST 10000
 

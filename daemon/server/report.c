@@ -1,9 +1,9 @@
 #include "daemon/server/report.h"
 
 #include "base/cleanup.h"
-#include "base/clock.h"
 #include "daemon/engine/buffer.h"
-#include "proto/error.h"
+#include "os/clock.h"
+#include "proto/op/error.h"
 
 #define USAGE_ENTRIES 5
 

@@ -2,12 +2,12 @@
 
 #include <unistd.h>
 
-#include "base/clock.h"
 #include "daemon/engine/worker.h"
 #include "daemon/log.h"
 #include "daemon/server/peer.h"
 #include "daemon/server/verbs.h"
-#include "proto/error.h"
+#include "os/clock.h"
+#include "proto/op/error.h"
 
 #define ACCEPT_PAUSE_MS 100
 
@@ -109,7 +109,7 @@ static void on_accept_pause_over(uv_timer_t *timer)
     uv_poll_start(&server_of(timer)->accepting, UV_READABLE, on_connection);
 }
 
-static void server_admit(struct server *server, const struct arrival *arrival)
+static void server_admit(struct server *server, const struct accepted *arrival)
 {
     uint64_t interval_ms = MAX(server->engine->hang_ns / 4 / NS_PER_MS, 1);
     struct user *user = server_user(server, arrival->uid);
@@ -126,7 +126,7 @@ static void on_connection(uv_poll_t *poll, int status, int events)
 {
     struct server *server = server_of(poll);
     attnd_error error = ATTND_ERROR_INIT;
-    struct arrival arrival;
+    struct accepted arrival;
 
     (void)status, (void)events;
     if (listener_accept(server->listener, &arrival, &error) != ATTND_OK) {
@@ -143,7 +143,7 @@ static void on_connection(uv_poll_t *poll, int status, int events)
  * service manager's are left for the next daemon. */
 static void server_stop_listening(struct server *server)
 {
-    struct arrival arrival;
+    struct accepted arrival;
 
     if (server->listener->fd < 0)
         return;

@@ -5,9 +5,9 @@
 #include <uv.h>
 
 #include "daemon/engine/engine.h"
-#include "daemon/server/listener.h"
 #include "daemon/server/policy.h"
-#include "proto/codec.h"
+#include "os/listener.h"
+#include "proto/wire/codec.h"
 
 struct peer;
 

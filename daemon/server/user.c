@@ -4,7 +4,8 @@
 #include <string.h>
 
 #include "base/cleanup.h"
-#include "proto/error.h"
+#include "os/user.h"
+#include "proto/op/error.h"
 
 struct user *user_new(struct engine *engine, uid_t uid, const struct policy *policy)
 {
@@ -58,7 +59,7 @@ void user_apply_policy(struct user *user, const struct policy *policy)
 
     for (unsigned slot = 0; slot < RESOURCE_SLOTS; slot++)
         counter_set(&account->limits[slot], policy_get(policy, uid, MIN(slot, RESOURCE_DEVICE_BYTES)));
-    user->sees_all = uid == 0 || uid == geteuid();
+    user->sees_all = os_user_is_privileged(uid);
     counter_set(&account->weight, policy_get(policy, uid, SETTING_WEIGHT));
     atomic_store(&account->is_trusted, user->sees_all || policy_get(policy, uid, SETTING_TRUSTED));
     user->may_be_interactive = policy_get(policy, uid, SETTING_INTERACTIVE);

@@ -5,7 +5,7 @@
 #include "daemon/engine/buffer.h"
 #include "daemon/engine/prepared.h"
 #include "daemon/server/report.h"
-#include "proto/error.h"
+#include "proto/op/error.h"
 
 static attnd_status verb_queue_new(struct call *call, attnd_error *error)
 {

@@ -1,9 +1,9 @@
 #include "daemon/server/verbs.h"
 
-#include "base/cleanup.h"
 #include "daemon/engine/buffer.h"
-#include "proto/error.h"
-#include "proto/memfd.h"
+#include "os/handle.h"
+#include "os/shm.h"
+#include "proto/op/error.h"
 
 static void call_set_buffer(struct call *call, struct buffer *buffer)
 {
@@ -24,13 +24,13 @@ attnd_status verb_buffer_share(struct call *call, attnd_error *error)
     if (call->fd < 0)
         return error_set(error, ATTND_INVALID,
                          "fd: is missing; send the memfd in this packet, with SCM_RIGHTS");
-    TRY(memfd_check(call->fd, &bytes, error));
+    TRY(shm_check(call->fd, &bytes, error));
     TRY(buffer_new_host(call->peer->server->engine, call->peer->user->account, call->fd, bytes, &buffer,
                         error));
     call_set_buffer(call, buffer);
 
     /* The mapping holds the file, so this close is not the last and cannot block. */
-    cleanup_close(&call->fd);
+    os_close(&call->fd);
     return ATTND_OK;
 }
 

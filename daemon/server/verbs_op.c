@@ -1,7 +1,7 @@
 #include "daemon/server/verbs.h"
 
 #include "daemon/engine/prepared.h"
-#include "proto/error.h"
+#include "proto/op/error.h"
 
 /* Leaves the op's task in the call even if the op is bad, as far as it could be read. */
 static attnd_status call_make_op(struct call *call, enum verb verb, const msgpack_object *map,

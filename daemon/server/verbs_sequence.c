@@ -1,9 +1,9 @@
 #include "daemon/server/verbs.h"
 
 #include "base/cleanup.h"
-#include "proto/error.h"
-#include "proto/expect.h"
-#include "proto/validate.h"
+#include "proto/op/error.h"
+#include "proto/op/expect.h"
+#include "proto/op/validate.h"
 
 static struct sequence *call_made_sequence(const struct call *call)
 {

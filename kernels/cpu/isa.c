@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "kernels/cpu/processor.h"
-#include "proto/error.h"
+#include "proto/op/error.h"
 
 /* The names hold on every architecture, so that one setting suits them all. */
 static const struct cpu_isa sets[] = {

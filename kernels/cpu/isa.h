@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/cpu/kernels.h"
-#include "proto/attnd_op.h"
+#include "proto/op/attnd_op.h"
 
 /* The environment variable that names the last set that may be used. */
 #define CPU_ISA_VARIABLE "ATTND_CPU_ISA"

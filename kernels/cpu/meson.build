@@ -30,10 +30,10 @@ endforeach
 cpu_kernels = declare_dependency(
   link_with: static_library(
     'cpu',
-    files('isa.c', 'plan.c', 'runner.c', 'scratch.c', 'team_linux.c'),
+    files('isa.c', 'plan.c', 'runner.c', 'scratch.c', 'team.c'),
     cpu_processor,
     link_with: cpu_libraries,
-    dependencies: [proto, threads],
+    dependencies: os,
   ),
-  dependencies: [proto, threads],
+  dependencies: os,
 )

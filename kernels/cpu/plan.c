@@ -2,7 +2,7 @@
 
 #include <math.h>
 
-#include "proto/error.h"
+#include "proto/op/error.h"
 
 /* Up to this many rows for a KV head, packing its keys costs more than it saves. */
 #define DECODE_MAX_ROWS 8

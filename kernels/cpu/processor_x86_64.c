@@ -1,10 +1,9 @@
 #include <cpuid.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/syscall.h>
-#include <unistd.h>
 
 #include "kernels/cpu/processor.h"
+#include "os/process.h"
 
 struct cpuid {
     unsigned eax, ebx, ecx, edx;
@@ -18,14 +17,11 @@ static struct cpuid cpuid_read(unsigned leaf, unsigned subleaf)
     return id;
 }
 
-/* Linux gives a process the tile registers only if it asks. Older headers lack all of these numbers. */
 static bool amx_request(void)
 {
     const unsigned bf16_and_tiles = 1U << 22 | 1U << 24;
-    const long request_permission = 0x1023, tile_data = 18;
 
-    return (cpuid_read(7, 0).edx & bf16_and_tiles) == bf16_and_tiles &&
-           syscall(SYS_arch_prctl, request_permission, tile_data) == 0;
+    return (cpuid_read(7, 0).edx & bf16_and_tiles) == bf16_and_tiles && process_enable_amx();
 }
 
 bool processor_has(enum processor_level level)

@@ -3,8 +3,9 @@
 #include <stdlib.h>
 
 #include "base/cleanup.h"
-#include "base/clock.h"
-#include "proto/error.h"
+#include "os/clock.h"
+#include "os/thread.h"
+#include "proto/op/error.h"
 
 /* A run this short is not worth pausing, nor reading the clock for. */
 #define PAUSE_FROM_NS (200 * NS_PER_US)
@@ -27,7 +28,7 @@ struct round {
 
 attnd_status cpu_runner_init(struct cpu_runner *runner, unsigned threads, attnd_error *error)
 {
-    runner->threads = threads ? threads : team_available_cores();
+    runner->threads = threads ? threads : thread_available_cores();
     runner->team = team_new(runner->threads);
     runner->tasks = (struct task **)calloc(runner->threads, sizeof(struct task *));
     scratch_pool_init(&runner->scratch);

@@ -1,6 +1,6 @@
 #include "kernels/cpu/scratch.h"
 
-#include <sys/mman.h>
+#include "os/memory.h"
 
 /* Sizes are rounded up to this, so that there are few of them. Pages that are never touched cost nothing. */
 #define SCRATCH_STEP MIB
@@ -19,7 +19,7 @@ void scratch_pool_init(struct scratch_pool *pool)
 void scratch_pool_trim(struct scratch_pool *pool)
 {
     list_for_each_safe (struct block, block, &pool->idle, link)
-        munmap(block, block->bytes);
+        os_pages_free(block, block->bytes);
     list_init(&pool->idle);
 }
 
@@ -33,8 +33,8 @@ void *scratch_take(struct scratch_pool *pool, size_t bytes)
         }
     }
 
-    struct block *block = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (block == MAP_FAILED)
+    struct block *block = os_pages_new(bytes);
+    if (!block)
         return NULL;
     block->bytes = bytes;
     return block->memory;

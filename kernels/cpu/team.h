@@ -5,15 +5,12 @@
  * for, and one with nothing to do soon sleeps. Helpers start when they are first needed. */
 #pragma once
 
-#include "proto/attnd_op.h"
+#include "proto/op/attnd_op.h"
 
 struct team;
 
 /* Thread 0 is the owner. Any of the others may never be called, so thread 0 must be able to do it all. */
 typedef void team_function(void *context, unsigned thread);
-
-/* The cores that this process may use. */
-unsigned team_available_cores(void);
 
 /* `threads` counts the owner. NULL if there is no memory. */
 struct team *team_new(unsigned threads);

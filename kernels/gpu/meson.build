@@ -35,6 +35,6 @@ endif
 subdir('embed')
 
 gpu_kernels = declare_dependency(
-  link_with: static_library('gpu_kernels', gpu_host_sources, gpu_embedded, dependencies: proto, pic: true),
-  dependencies: proto,
+  link_with: static_library('gpu_kernels', gpu_host_sources, gpu_embedded, dependencies: proto_op, pic: true),
+  dependencies: proto_op,
 )

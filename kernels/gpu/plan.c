@@ -3,8 +3,8 @@
 #include "kernels/gpu/attention/methods.h"
 #include "kernels/gpu/hopper/hopper.h"
 #include "kernels/gpu/small/small.h"
-#include "proto/error.h"
-#include "proto/limit.h"
+#include "proto/op/error.h"
+#include "proto/op/limit.h"
 
 /* The most specialised come first. */
 static const struct gpu_method *const methods[] = {

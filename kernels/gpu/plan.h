@@ -4,7 +4,7 @@
 #pragma once
 
 #include "kernels/job.h"
-#include "proto/attnd_op.h"
+#include "proto/op/attnd_op.h"
 
 enum gpu_family {
     GPU_CDNA2,

@@ -5,8 +5,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/clock.h"
 #include "kernels/cpu/isa.h"
+#include "os/clock.h"
 #include "reference/element.h"
 #include "reference/noise.h"
 #include "tests/cpu/trial.h"

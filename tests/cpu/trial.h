@@ -4,7 +4,7 @@
 #pragma once
 
 #include "daemon/device/device.h"
-#include "proto/op.h"
+#include "proto/op/op.h"
 
 struct trial {
     attnd_op op;

@@ -8,7 +8,7 @@
 #include <sys/stat.h>
 
 #include "base/macros.h"
-#include "proto/memfd.h"
+#include "os/shm.h"
 #include "reference/element.h"
 #include "tests/support/sample.h"
 
@@ -214,7 +214,7 @@ START_TEST(a_callers_memfd_is_shared)
     int fd;
 
     start();
-    ASSERT_OK(memfd_new(sample_bytes(&sample.out), &fd, &error));
+    ASSERT_OK(shm_new(sample_bytes(&sample.out), &fd, &error));
     ASSERT_OK(attnd_buffer_from_memfd(client, fd, &buffer, &error));
     close(fd);
     sample.out.buffer = buffer;

@@ -5,10 +5,10 @@
 #include <sys/mman.h>
 
 #include "base/cleanup.h"
-#include "base/clock.h"
 #include "base/macros.h"
-#include "proto/error.h"
-#include "proto/tensor.h"
+#include "os/clock.h"
+#include "proto/op/error.h"
+#include "proto/op/tensor.h"
 #include "reference/element.h"
 
 #define ARENA_BYTES (12 * MIB)

@@ -7,8 +7,8 @@
 #include <sys/mman.h>
 #include <sys/resource.h>
 
-#include "base/cleanup.h"
 #include "base/macros.h"
+#include "os/handle.h"
 #include "tests/device/exporter.h"
 #include "tests/support/sample.h"
 

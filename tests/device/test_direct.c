@@ -8,7 +8,7 @@
 #include "base/macros.h"
 #include "client/direct/attnd_direct.h"
 #include "driver/driver.h"
-#include "proto/op.h"
+#include "proto/op/op.h"
 #include "reference/element.h"
 #include "reference/passes.h"
 #include "reference/verdict.h"

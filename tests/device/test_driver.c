@@ -7,9 +7,9 @@
 #include <sys/mman.h>
 
 #include "base/cleanup.h"
-#include "base/clock.h"
 #include "base/macros.h"
-#include "proto/error.h"
+#include "os/clock.h"
+#include "proto/op/error.h"
 #include "tests/device/exporter.h"
 #include "tests/device/rig.h"
 #include "tests/standin/standin.h"

@@ -5,9 +5,9 @@
 #include <string.h>
 
 #include "base/cleanup.h"
-#include "base/clock.h"
 #include "base/macros.h"
-#include "proto/error.h"
+#include "os/clock.h"
+#include "proto/op/error.h"
 #include "reference/element.h"
 #include "tests/device/rig.h"
 

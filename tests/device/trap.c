@@ -4,10 +4,11 @@
 #include <limits.h>
 #include <stdio.h>
 #include <string.h>
+#include <unistd.h>
 
-#include "base/cleanup.h"
 #include "base/macros.h"
 #include "kernels/gpu/modules.h"
+#include "os/handle.h"
 
 const struct gpu_module *find_embedded(const char *arch, const char *name) __asm__("__real_gpu_module_find");
 const struct gpu_module *find_trapping(const char *arch, const char *name) __asm__("__wrap_gpu_module_find");

@@ -2,9 +2,9 @@
  * lie inside its buffers. */
 #include "base/macros.h"
 #include "daemon/device/work.h"
-#include "proto/codec.h"
-#include "proto/error.h"
-#include "proto/message.h"
+#include "proto/op/error.h"
+#include "proto/wire/codec.h"
+#include "proto/wire/message.h"
 #include "tests/fuzz/fuzz.h"
 
 #define NOWHERE ((char *)(1ULL << 46))

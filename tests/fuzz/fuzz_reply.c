@@ -7,7 +7,7 @@
 #include <unistd.h>
 
 #include "client/attnd.h"
-#include "proto/limit.h"
+#include "proto/op/limit.h"
 #include "tests/fuzz/fuzz.h"
 #include "tests/fuzz/place.h"
 
@@ -95,7 +95,7 @@ static void make_calls(attnd_client *client, attnd_error *error)
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
-    attnd_options options = {.size = sizeof options, .socket = listener->address.sun_path};
+    attnd_options options = {.size = sizeof options, .socket = listener->address.path};
     attnd_error error = ATTND_ERROR_INIT;
     attnd_client *client;
 

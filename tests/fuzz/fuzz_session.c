@@ -14,11 +14,12 @@
 #include <sys/mman.h>
 #include <sys/socket.h>
 
-#include "base/cleanup.h"
-#include "base/clock.h"
 #include "daemon/server/peer.h"
-#include "proto/memfd.h"
-#include "proto/message.h"
+#include "os/clock.h"
+#include "os/handle.h"
+#include "os/linux/address.h"
+#include "os/shm.h"
+#include "proto/wire/message.h"
 #include "tests/fuzz/fuzz.h"
 #include "tests/fuzz/place.h"
 #include "tests/support/json.h"
@@ -38,10 +39,10 @@ static char *shared;
 /* The sanitizer does not know where a mapping ends, so the linker puts these two in place of the daemon's
  * own. */
 // NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp)
-__typeof__(memfd_map) __wrap_memfd_map;
-__typeof__(memfd_unmap) __wrap_memfd_unmap;
+__typeof__(shm_map) __wrap_shm_map;
+__typeof__(shm_unmap) __wrap_shm_unmap;
 
-attnd_status __wrap_memfd_map(int fd, uint64_t bytes, char **data, attnd_error *error)
+attnd_status __wrap_shm_map(int fd, uint64_t bytes, char **data, attnd_error *error)
 {
     char *guarded = mmap(NULL, bytes + 2 * GUARD_BYTES, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 
@@ -52,7 +53,7 @@ attnd_status __wrap_memfd_map(int fd, uint64_t bytes, char **data, attnd_error *
     return ATTND_OK;
 }
 
-void __wrap_memfd_unmap(char *data, uint64_t bytes)
+void __wrap_shm_unmap(char *data, uint64_t bytes)
 {
     munmap(data - GUARD_BYTES, bytes + 2 * GUARD_BYTES);
 }
@@ -72,8 +73,8 @@ int LLVMFuzzerInitialize(int *argc, char ***argv) // NOLINT(readability-non-cons
             ATTND_OK);
     server = (struct server){.engine = &engine, .policy = &policy, .listener = place_listen()};
     REQUIRE(server_init(&server, NULL) == ATTND_OK && wire_parser_init(&parser, NULL) == ATTND_OK);
-    REQUIRE(memfd_new(SHARED_BYTES, &shared_fd, NULL) == ATTND_OK);
-    return memfd_map(shared_fd, SHARED_BYTES, &shared, NULL);
+    REQUIRE(shm_new(SHARED_BYTES, &shared_fd, NULL) == ATTND_OK);
+    return shm_map(shared_fd, SHARED_BYTES, &shared, NULL);
 }
 
 static void check_replies(int socket)
@@ -119,10 +120,11 @@ static void send_request(uint32_t id, const char *verb, json_t *arguments)
     struct wire_writer writer;
 
     if (*current < 0) {
+        struct sockaddr_un address = address_to_linux(&server.listener->address);
+
         *current = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0);
         REQUIRE(*current >= 0);
-        REQUIRE(connect(*current, (struct sockaddr *)&server.listener->address, sizeof(struct sockaddr_un)) ==
-                0);
+        REQUIRE(connect(*current, (struct sockaddr *)&address, sizeof address) == 0);
         turn();
     }
     wire_writer_init(&writer, packet, sizeof packet);
@@ -144,7 +146,7 @@ static void take_step(uint32_t id, const char *verb, json_t *arguments)
     if (strcmp(verb, "@peer") == 0)
         current = &sockets[(uint64_t)json_integer_value(arguments) % PEERS];
     else if (strcmp(verb, "@close") == 0)
-        cleanup_close(current);
+        os_close(current);
     else if (strcmp(verb, "@wait") == 0)
         wait_for_calls();
     else if (strcmp(verb, "@write") == 0)
@@ -181,7 +183,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 
     /* A leak shows as a timeout. */
     for (unsigned i = 0; i < PEERS; i++)
-        cleanup_close(&sockets[i]);
+        os_close(&sockets[i]);
     for (; holds_anything(); turn())
         sched_yield();
     return 0;

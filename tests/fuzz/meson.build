@@ -3,7 +3,7 @@ fuzzers = {
   'packet': {'sources': ['fuzz_packet.c']},
   'session': {
     'sources': ['fuzz_session.c', 'mutator.c', 'place.c', '../support/json.c'],
-    'link_args': ['-Wl,--wrap=memfd_map,--wrap=memfd_unmap'],
+    'link_args': ['-Wl,--wrap=shm_map,--wrap=shm_unmap'],
   },
   'reply': {'sources': ['fuzz_reply.c', 'place.c']},
   'npy': {'sources': ['fuzz_file.c'], 'c_args': ['-DFUZZ_NPY=1']},

@@ -3,8 +3,8 @@
 #include <string.h>
 
 #include "base/macros.h"
-#include "proto/op.h"
-#include "proto/verb.h"
+#include "proto/op/op.h"
+#include "proto/op/verb.h"
 #include "tests/fuzz/fuzz.h"
 
 /* Where a value is: in an array at `index`, or in an object under `key`. */

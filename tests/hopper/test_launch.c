@@ -5,10 +5,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/clock.h"
 #include "kernels/gpu/hopper/hopper.h"
 #include "kernels/gpu/hopper/pass.h"
 #include "kernels/gpu/modules.h"
+#include "os/clock.h"
 
 #define WORKSPACE 0x7000000000
 #define COUNTERS 0x7100000000

@@ -49,7 +49,7 @@ def test_structs_and_numbers():
     source += "".join(f'_Static_assert({fact} == {value}, "{fact} in Python");\n' for fact, value in facts())
     compiler = shlex.split(os.environ.get("CC", "cc"))
     subprocess.run(
-        [*compiler, "-fsyntax-only", f"-I{ROOT}/proto", "-xc", "-"], input=source, text=True, check=True
+        [*compiler, "-fsyntax-only", f"-I{ROOT}/proto/op", "-xc", "-"], input=source, text=True, check=True
     )
 
 

@@ -1,7 +1,7 @@
 #include "tests/service/errand.h"
 
 #include "base/cleanup.h"
-#include "proto/error.h"
+#include "proto/op/error.h"
 #include "reference/noise.h"
 #include "tests/support/sample.h"
 

@@ -9,7 +9,7 @@
 
 #include "base/cleanup.h"
 #include "base/macros.h"
-#include "proto/packet.h"
+#include "os/linux/address.h"
 
 #define HANDED_FD 3
 #define REPORT_BYTES (64 * KIB)
@@ -17,9 +17,11 @@
 static int bind_to(const char *path, int type)
 {
     int fd = socket(AF_UNIX, type | SOCK_CLOEXEC, 0);
-    struct sockaddr_un address;
+    struct socket_address own;
 
-    ASSERT_OK(packet_address(path, &address, &error));
+    ASSERT_OK(socket_address_init(&own, path, &error));
+
+    struct sockaddr_un address = address_to_linux(&own);
     ck_assert(fd >= 0 && bind(fd, (struct sockaddr *)&address, sizeof address) == 0 &&
               chmod(path, 0666) == 0);
     return fd;

@@ -6,6 +6,7 @@
 
 #include "base/cleanup.h"
 #include "base/macros.h"
+#include "os/handle.h"
 #include "tests/service/errand.h"
 #include "tests/service/faults.h"
 #include "tests/service/supervisor.h"

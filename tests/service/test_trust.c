@@ -5,10 +5,10 @@
 #include <sys/mman.h>
 #include <sys/socket.h>
 
-#include "base/cleanup.h"
 #include "base/macros.h"
-#include "proto/lane.h"
-#include "proto/memfd.h"
+#include "os/handle.h"
+#include "os/shm.h"
+#include "proto/wire/lane.h"
 #include "tests/service/errand.h"
 #include "tests/service/supervisor.h"
 #include "tests/support/raw.h"
@@ -170,8 +170,8 @@ START_TEST(a_lane_may_hold_anything)
     char *lane;
 
     start(NULL);
-    ASSERT_OK(memfd_new(4096, &fd, &error));
-    ASSERT_OK(memfd_map(fd, 4096, &lane, &error));
+    ASSERT_OK(shm_new(4096, &fd, &error));
+    ASSERT_OK(shm_map(fd, 4096, &lane, &error));
     ASSERT_OK(share(fd, &error));
 
     unsigned long long buffer = raw_result(&raw, "handle");

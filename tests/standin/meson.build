@@ -34,7 +34,7 @@ standin_library = shared_library(
   c_args: standin_flags + ['-O3', '-ffp-contract=fast', '-fno-sanitize=all', '-fno-semantic-interposition'],
   link_args: ['-Wl,--no-as-needed', '-lm', '-Wl,-z,nodelete', '-Wl,-Bsymbolic-functions', '-Wl,-z,noexecstack'],
   include_directories: root,
-  dependencies: [threads, cc.find_library('dl', required: false)],
+  dependencies: [os, cc.find_library('dl', required: false)],
 )
 standin_depends += standin_library
 
@@ -111,7 +111,7 @@ test_standin = executable(
   'test_standin.c',
   include_directories: root,
   link_with: standin_library,
-  dependencies: standin_check,
+  dependencies: [standin_check, os],
 )
 foreach build : gpu_builds
   if build['name'] == 'probe' and build['target'] in standin_targets

@@ -1,5 +1,7 @@
 #include "tests/standin/region.h"
 
+#include "os/handle.h"
+
 static struct list regions = {&regions, &regions};
 
 struct region *region_add(enum region_kind kind, void *address, void *host, size_t bytes)
@@ -21,7 +23,7 @@ void region_remove(struct region *region)
     standin.objects--;
     standin.device_bytes -= region->kind == REGION_DEVICE ? region->bytes : 0;
     standin.pinned_bytes -= region->host ? region->bytes : 0;
-    cleanup_close(&region->fd);
+    os_close(&region->fd);
     list_remove(&region->link);
     free(region);
 }

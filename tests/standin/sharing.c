@@ -3,7 +3,9 @@
 #include <stdio.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
+#include "os/handle.h"
 #include "tests/standin/region.h"
 #include "tests/standin/stream.h"
 
@@ -33,7 +35,7 @@ static enum hip_error region_export(struct region *region)
     if (fd < 0 || write(fd, region->address, region->bytes) != (ssize_t)region->bytes ||
         !map_at(region->address, region->bytes, PROT_READ | PROT_WRITE, fd, 0))
         return HIP_OUT_OF_MEMORY;
-    region->fd = take_fd(&fd);
+    region->fd = os_take(&fd);
     return HIP_OK;
 }
 
@@ -85,7 +87,7 @@ static enum hip_error backing_new(struct backing **backing, int *fd)
         return HIP_INVALID_VALUE;
     if (!(*backing = malloc(sizeof(**backing))))
         return HIP_OUT_OF_MEMORY;
-    (*backing)->fd = take_fd(fd);
+    (*backing)->fd = os_take(fd);
     standin.objects++;
     return HIP_OK;
 }

@@ -2,7 +2,7 @@
 
 #include <signal.h>
 
-#include "base/clock.h"
+#include "os/clock.h"
 
 #define START_DELAY_NS NS_PER_MS /* unless a caller asks how the work is going */
 #define QUERY_REST_NS (50 * NS_PER_US)

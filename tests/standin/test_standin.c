@@ -9,8 +9,8 @@
 #include <sys/mman.h>
 #include <sys/wait.h>
 
-#include "base/cleanup.h"
 #include "base/macros.h"
+#include "os/handle.h"
 #include "tests/standin/probe.h"
 #include "tests/standin/standin.h"
 

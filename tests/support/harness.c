@@ -11,7 +11,8 @@
 #include <sys/wait.h>
 
 #include "base/cleanup.h"
-#include "proto/wire.h"
+#include "os/handle.h"
+#include "proto/wire/wire.h"
 
 #define TEST_TIMEOUT_S 240
 

@@ -3,6 +3,6 @@
 
 #include <jansson.h>
 
-#include "proto/wire.h"
+#include "proto/wire/wire.h"
 
 void json_put(struct wire_writer *writer, json_t *value);

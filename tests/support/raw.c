@@ -3,22 +3,24 @@
 #include <errno.h>
 #include <sys/socket.h>
 
-#include "base/cleanup.h"
-#include "proto/error.h"
-#include "proto/memfd.h"
-#include "proto/packet.h"
+#include "os/handle.h"
+#include "os/linux/address.h"
+#include "os/shm.h"
+#include "proto/op/error.h"
 #include "tests/support/json.h"
 
 void raw_open(struct raw *raw, const char *path)
 {
-    struct sockaddr_un address;
+    struct socket_address own;
 
     raw->fd = -1;
     raw->last_id = 0;
     raw->socket = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0);
     ck_assert_int_ge(raw->socket, 0);
     ASSERT_OK(wire_parser_init(&raw->parser, &error));
-    ASSERT_OK(packet_address(path, &address, &error));
+    ASSERT_OK(socket_address_init(&own, path, &error));
+
+    struct sockaddr_un address = address_to_linux(&own);
     ck_assert_int_eq(connect(raw->socket, (struct sockaddr *)&address, sizeof address), 0);
 }
 
@@ -30,13 +32,13 @@ void raw_connect(struct raw *raw, const char *path)
 
 void raw_close(struct raw *raw)
 {
-    cleanup_close(&raw->socket);
+    os_close(&raw->socket);
     wire_parser_destroy(&raw->parser);
 }
 
 void raw_send_bytes(struct raw *raw, const void *data, size_t length, const int *fds, unsigned fd_count)
 {
-    _Alignas(struct cmsghdr) char control[CMSG_SPACE(PACKET_MAX_FDS * sizeof(int))] = {0};
+    _Alignas(struct cmsghdr) char control[CMSG_SPACE(PACKET_MAX_HANDLES * sizeof(int))] = {0};
     struct iovec part = {(void *)data, length};
     struct msghdr message = {.msg_iov = &part, .msg_iovlen = 1};
 
@@ -108,7 +110,7 @@ unsigned long long raw_share(struct raw *raw, uint64_t bytes)
 {
     AUTO_CLOSE int fd = -1;
 
-    ASSERT_OK(memfd_new(bytes, &fd, &error));
+    ASSERT_OK(shm_new(bytes, &fd, &error));
     raw->fd = fd;
     ASSERT_OK(raw_call(raw, &error, "buffer_share", "{}"));
     return raw_result(raw, "handle");

@@ -2,8 +2,8 @@
  * with single quotes for double ones. Whatever goes wrong fails the test. */
 #pragma once
 
-#include "proto/limit.h"
-#include "proto/message.h"
+#include "proto/op/limit.h"
+#include "proto/wire/message.h"
 #include "tests/support/harness.h"
 
 struct raw {

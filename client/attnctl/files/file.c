@@ -4,10 +4,11 @@
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
-#include "base/cleanup.h"
 #include "base/macros.h"
-#include "proto/error.h"
+#include "os/handle.h"
+#include "proto/op/error.h"
 
 static attnd_status read_to_end(struct file *file, int fd, const char *path, attnd_error *error)
 {

@@ -1,7 +1,7 @@
 /* An input file, read whole as one range of bytes. */
 #pragma once
 
-#include "proto/attnd_op.h"
+#include "proto/op/attnd_op.h"
 
 struct file {
     void *bytes;

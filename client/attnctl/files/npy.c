@@ -6,7 +6,7 @@
 #include <string.h>
 
 #include "base/macros.h"
-#include "proto/error.h"
+#include "proto/op/error.h"
 
 struct cursor {
     const unsigned char *at, *end;

@@ -13,8 +13,9 @@
 #include <unistd.h>
 
 #include "base/cleanup.h"
-#include "base/clock.h"
-#include "proto/error.h"
+#include "os/clock.h"
+#include "os/handle.h"
+#include "proto/op/error.h"
 
 #define OWN_DESCRIPTORS "/proc/self/fd"
 #define MAX_LINKS 40
@@ -88,7 +89,7 @@ static attnd_status stream_open(int fd, const char *name, FILE **stream, attnd_e
     *stream = fd < 0 ? NULL : fdopen(fd, "w");
     if (!*stream)
         return error_from_errno(error, "cannot write %s", name);
-    take_fd(&own);
+    os_take(&own);
     return ATTND_OK;
 }
 

@@ -5,7 +5,7 @@
 #include <limits.h>
 #include <stdio.h>
 
-#include "proto/attnd_op.h"
+#include "proto/op/attnd_op.h"
 
 struct output {
     const char *name;      /* for messages */

@@ -8,7 +8,7 @@
 
 #include "base/cleanup.h"
 #include "base/macros.h"
-#include "proto/error.h"
+#include "proto/op/error.h"
 #include "reference/element.h"
 
 #define LENGTH_BYTES 8

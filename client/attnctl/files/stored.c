@@ -7,7 +7,7 @@
 #include "base/macros.h"
 #include "client/attnctl/files/npy.h"
 #include "client/attnctl/files/safetensors.h"
-#include "proto/error.h"
+#include "proto/op/error.h"
 #include "reference/element.h"
 
 struct stored_tensor *stored_list_add(struct stored_list *list, const char *name)

@@ -4,7 +4,7 @@
 
 #include <jansson.h>
 
-#include "proto/attnd_op.h"
+#include "proto/op/attnd_op.h"
 
 struct stored_tensor {
     char name[64];     /* cut short if it is longer, and printable */

@@ -5,7 +5,7 @@
 #include "kernels/gpu/attention/arguments.h"
 #include "kernels/gpu/attention/shape.h"
 #include "kernels/gpu/plan.h"
-#include "proto/limit.h"
+#include "proto/op/limit.h"
 
 /* What the general and fallback variants implement. The others implement FEATURES_PLAIN. */
 #define ATTENTION_FEATURES                                                                              \

@@ -1,0 +1,12 @@
+/* Sleeping until a word in memory changes. A sleep may end early, so the caller reads the word again. */
+#pragma once
+
+#include <stdint.h>
+
+/* Between the threads of this process. */
+void futex_wait(_Atomic uint32_t *word, uint32_t stale);
+void futex_wake_all(_Atomic uint32_t *word);
+
+/* Between processes, for a word in shared memory. */
+void futex_wait_shared(_Atomic uint32_t *word, uint32_t stale, uint64_t timeout_ns);
+void futex_wake_shared(_Atomic uint32_t *word);

@@ -1,0 +1,21 @@
+/* Processes. Any thread. */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+typedef int os_pid;
+
+/* The rest is about this process. */
+
+os_pid process_id(void);
+const char *process_name(void);
+
+/* NULL if it is not set, or if the process has privileges that whoever started it lacks. */
+const char *process_variable(const char *name);
+
+/* How many handles it may have open. */
+uint64_t process_handle_limit(void);
+
+/* Asks for the tile registers of an x86 processor that has AMX. */
+bool process_enable_amx(void);
