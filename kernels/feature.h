@@ -16,6 +16,7 @@ enum feature {
     FEATURE_PACKED = 1 << 7,
     FEATURE_CACHE = 1 << 8, /* lengths, left padding, pages and appended rows */
     FEATURE_DBIAS = 1 << 9,
+    FEATURE_BLOCK_MASK = 1 << 10,
 };
 
 /* With only these, a score is scale * q.k, is hidden by nothing but the window, and is never dropped. */
@@ -24,8 +25,9 @@ enum feature {
 /* The op's name for the lowest of these bits. */
 static inline const char *feature_name(uint32_t features)
 {
-    static const char *const names[32] = {"window",  "softcap", "alibi",        "bias",     "mask",
-                                          "dropout", "sinks",   "cu_seqlens_q", "KV cache", "dbias"};
+    static const char *const names[32] = {"window",   "softcap", "alibi",     "bias",
+                                          "mask",     "dropout", "sinks",     "cu_seqlens_q",
+                                          "KV cache", "dbias",   "block_mask"};
     const char *name = names[__builtin_ctz(features)];
 
     return name ? name : "an unknown option";

@@ -87,6 +87,8 @@ struct job {
     int32_t new_rows;         /* appended to each sequence; if q_offsets is present, its queries instead */
     int32_t page_size;        /* rows a page, when there is a page table: any number from 1 */
     int64_t page_count;       /* bounds the page table's entries */
+    int32_t block_q, block_k; /* of block_mask: multiples of 64 */
+    int32_t partial_count, unused;
 
     /* k and v are of one type, which products are computed in. q, k_new and v_new are of that type, or in a
      * job with a cache all fp32 and rounded to it. out is of q's type or fp32. */
@@ -101,9 +103,11 @@ struct job {
 
     /* Indexed by a sequence's own queries (row) and keys (column), packed or not. */
     struct view bias, mask;
-    struct view alibi, sinks; /* fp32 (batch, head) */
-    struct view rng_state;    /* int64 (column): added to seed and seed_offset */
-    struct view k_new, v_new; /* rows as q's; heads as k's */
+    struct view block_mask;     /* bool or int32, by block: 0 hides, 1 shows, n shows partial_blocks[n - 2] */
+    struct view partial_blocks; /* bool (batch, row, column): [partial_count, block_q, block_k] */
+    struct view alibi, sinks;   /* fp32 (batch, head) */
+    struct view rng_state;      /* int64 (column): added to seed and seed_offset */
+    struct view k_new, v_new;   /* rows as q's; heads as k's */
 
     union {
         struct {

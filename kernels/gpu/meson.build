@@ -3,6 +3,7 @@ gpu_host_sources = files(
   'attention/backward_method.c',
   'attention/forward_method.c',
   'attention/launch.c',
+  'mask/launch.c',
   'modules.c',
   'plan.c',
   'small/copy.c',
@@ -24,6 +25,7 @@ gpu_host_sources = files(
 # Each of the last four may instead be a dictionary by family.
 gpu_modules = []
 gpu_modules += {'name': 'small', 'source': 'small/kernels.c'}
+gpu_modules += {'name': 'mask', 'source': 'mask/kernels.c', 'threads': 128}
 subdir('hopper')
 subdir('attention')
 

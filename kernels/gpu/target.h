@@ -15,7 +15,8 @@
  *     grid_fence()              orders this thread's accesses as every block sees them
  *     grid_count(counter)       adds 1 atomically and returns the old value; not for host memory
  *
- *     wave_any(condition)       these three need every lane of the wave
+ *     wave_any(condition)       these four need every lane of the wave
+ *     wave_ballot(condition)    a bit for each lane
  *     wave_read(value, lane)    another lane's value
  *     wave_uniform(value)       tells the compiler that all lanes hold the same value
  *

@@ -10,16 +10,21 @@
 /* What a processor's share of the card sustains, roughly. */
 #define BYTES_PER_NS 15
 
-static const struct shapes *const family_shapes[] = {[GPU_CDNA2] = &cdna2_shapes,
-                                                     [GPU_RDNA3] = &rdna3_shapes,
-                                                     [GPU_AMPERE] = &ampere_shapes,
-                                                     [GPU_HOPPER] = &ampere_shapes};
-
 /* The blocks that run at once include this many of each unit, which read its rows from cache. */
 #define SECTION_SHARERS 4
 
 /* A slice has at least this many blocks for each processor, or most of them would wait for its last. */
 #define SLICE_MIN_ROUNDS 2
+
+const struct shapes *shapes_of(const struct gpu_target *target)
+{
+    static const struct shapes *const by_family[] = {[GPU_CDNA2] = &cdna2_shapes,
+                                                     [GPU_RDNA3] = &rdna3_shapes,
+                                                     [GPU_AMPERE] = &ampere_shapes,
+                                                     [GPU_HOPPER] = &ampere_shapes};
+
+    return by_family[target->family];
+}
 
 static bool views_are_aligned(const struct job *job)
 {
@@ -55,7 +60,7 @@ static enum dim_class dim_class_of(const struct job *job, enum pass pass)
 
 static struct variant variant_of(const struct gpu_target *target, const struct job *job, enum pass pass)
 {
-    const struct shapes *shapes = family_shapes[target->family];
+    const struct shapes *shapes = shapes_of(target);
     struct variant variant = {.pass = pass, .type = job->k.type, .dim_class = dim_class_of(job, pass)};
 
     variant.shape = SHAPE_OF(*shapes, pass, variant.dim_class);
@@ -152,8 +157,7 @@ static double score_ns(const struct gpu_target *target, const struct job *job,
                                                              : 1;
     const int64_t dim = ROUND_UP(MAX(job->dim, job->dim_v), launch_grid->variant.shape.dim_chunk);
 
-    return 2 * (double)dim * products[launch_grid->variant.pass] * slowness /
-           family_shapes[target->family]->flops_per_ns;
+    return 2 * (double)dim * products[launch_grid->variant.pass] * slowness / shapes_of(target)->flops_per_ns;
 }
 
 static double launch_grid_cost(const struct gpu_target *target, const struct job *job,

@@ -37,6 +37,8 @@ static inline uint64_t whole_ns(double ns)
     return ns < 1e18 ? (uint64_t)ns : (uint64_t)1e18;
 }
 
+const struct shapes *shapes_of(const struct gpu_target *target);
+
 /* The fastest variant that can do the pass, with one split. */
 struct launch_grid launch_grid_of(const struct gpu_target *target, const struct job *job, enum pass pass);
 

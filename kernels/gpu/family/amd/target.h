@@ -61,13 +61,18 @@ KERNEL_INLINE uint32_t grid_count(GLOBAL uint32_t *counter)
     return __atomic_fetch_add(counter, 1, __ATOMIC_RELAXED);
 }
 
-KERNEL_INLINE bool wave_any(bool condition)
+KERNEL_INLINE uint64_t wave_ballot(bool condition)
 {
 #if WAVE_LANES == 32
-    return __builtin_amdgcn_ballot_w32(condition) != 0;
+    return __builtin_amdgcn_ballot_w32(condition);
 #else
-    return __builtin_amdgcn_ballot_w64(condition) != 0;
+    return __builtin_amdgcn_ballot_w64(condition);
 #endif
+}
+
+KERNEL_INLINE bool wave_any(bool condition)
+{
+    return wave_ballot(condition) != 0;
 }
 
 KERNEL_INLINE uint32_t wave_read(uint32_t value, uint32_t lane)

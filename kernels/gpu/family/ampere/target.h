@@ -62,6 +62,11 @@ KERNEL_INLINE uint32_t grid_count(GLOBAL uint32_t *counter)
     return old;
 }
 
+KERNEL_INLINE uint64_t wave_ballot(bool condition)
+{
+    return (uint32_t)__nvvm_vote_ballot_sync(ALL_LANES, condition);
+}
+
 KERNEL_INLINE bool wave_any(bool condition)
 {
     return __nvvm_vote_any_sync(ALL_LANES, condition);
