@@ -1,5 +1,5 @@
 /* A device runs work on one GPU or on the CPU. One worker thread opens it, calls it and closes it; other
- * threads may read only `info`, which never changes.
+ * threads may read only `info` and `index`, which never change.
  *
  * A work's life: prepare, then launch and reap until it is done or given up, then release. */
 #pragma once
@@ -33,6 +33,7 @@ struct import {
 struct device {
     const struct device_ops *ops;
     struct device_info info;
+    unsigned index; /* among the daemon's devices; its opener sets it */
 };
 
 /* ATTND_DEVICE from any call, or in a work's error, means that the device is lost: the daemon fails what is

@@ -3,8 +3,8 @@
  * never waits for a device, except as the engine starts and ends. */
 #pragma once
 
+#include "daemon/account.h"
 #include "daemon/device/device.h"
-#include "daemon/engine/account.h"
 #include "daemon/engine/mailbox.h"
 #include "daemon/engine/task.h"
 

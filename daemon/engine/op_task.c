@@ -4,11 +4,9 @@
 #include <string.h>
 
 #include "daemon/engine/buffer.h"
-#include "daemon/engine/cache.h"
 #include "daemon/engine/prepared.h"
 #include "daemon/engine/queue.h"
 #include "daemon/engine/sequence.h"
-#include "daemon/engine/steering.h"
 #include "daemon/engine/worker.h"
 #include "os/clock.h"
 #include "proto/op/error.h"
@@ -26,7 +24,8 @@ struct queue *op_choose_queue(const struct op *op, struct queue *fallback)
 struct op_task *op_task_new(const struct op *op, struct queue *queue)
 {
     const uint32_t count = op->args.sequence_count;
-    struct op_task *task = malloc(sizeof *task + count * (sizeof(struct sequence *) + sizeof(bool)));
+    struct op_task *task =
+        malloc(sizeof *task + count * (sizeof(struct sequence *) + sizeof(struct kv_cache *) + sizeof(bool)));
 
     if (!task)
         return NULL;
@@ -36,9 +35,12 @@ struct op_task *op_task_new(const struct op *op, struct queue *queue)
     task->is_empty = true;
     task->arrived_ns = clock_ns();
     task->queue = task->task.queue = queue;
+    task->tables = (struct index_tables){.work = &task->work, .account = queue->object.account};
+    task->kv = (struct kv_binding){.caches = (struct kv_cache **)(void *)(task->sequences + count),
+                                   .tables = &task->tables};
     if (op->chained.count == count)
         task->task.chained =
-            memcpy((void *)(task->sequences + count), op->chained.follows, count * sizeof(bool));
+            memcpy((void *)(task->kv.caches + count), op->chained.follows, count * sizeof(bool));
     task->task.appends = op->args.k_new || op->args.kind == ATTND_APPEND;
     task->task.sequences = task->sequences;
     object_ref(&queue->object);
@@ -51,6 +53,7 @@ struct op_task *op_task_new(const struct op *op, struct queue *queue)
         if (sequence->queue == queue) {
             object_ref(&sequence->object);
             task->sequences[task->task.sequence_count++] = sequence;
+            task->kv.caches[task->kv.count++] = &sequence->cache;
         }
     }
     return task;
@@ -91,7 +94,7 @@ attnd_status op_task_fill(struct op_task *task, const struct op *op, bool needs_
         TRY(op_validate_memory(op, error));
     TRY(op_task_check_places(task, op, error));
 
-    task->layer = op->args.layer;
+    task->kv.layer = op->args.layer;
     task->timeout_ns = op->args.deadline_us < TIMEOUT_CEILING_US ? op->args.deadline_us * NS_PER_US : 0;
     op_task_stamp(task, task->arrived_ns);
     task->is_empty = shape.is_empty;
@@ -113,7 +116,7 @@ static attnd_status op_task_run_check(struct task *base, struct worker *worker)
     if (task->is_empty)
         return ATTND_OK;
     if (base->sequence_count > 0)
-        cache_describe(task);
+        kv_describe(&task->kv);
     TRY(device->ops->prepare(device, &task->work, &base->error));
     device->ops->release(device, &task->work);
     return ATTND_OK;
@@ -176,29 +179,6 @@ void op_task_begin(struct op_task *task)
         counter_add(&usages[i]->in_flight, 1);
 }
 
-attnd_status op_task_add_table(struct op_task *task, struct view *view, enum element_type type, int64_t rows,
-                               int64_t columns, void **table)
-{
-    uint64_t bytes = (uint64_t)(rows * columns * type_size(type));
-
-    TRY(charge_add(&task->table_bytes, task->queue->object.account, RESOURCE_HOST_BYTES, bytes,
-                   &task->task.error));
-    *table = calloc(1, MAX(bytes, 1));
-    if (!*table)
-        return error_no_memory(&task->task.error);
-    task->tables[task->table_count++] = *table;
-
-    *view = (struct view){
-        .address = (uintptr_t)*table,
-        .batch = rows > 1 ? columns : 0,
-        .column = columns > 1,
-        .type = type,
-    };
-    task->work.extents[job_view_number(&task->work.job, view)] =
-        (struct extent){.on_host = true, .access = ACCESS_READ, .shape = {rows, 1, 1, columns}};
-    return ATTND_OK;
-}
-
 static attnd_status op_task_pin(struct op_task *task)
 {
     for (unsigned i = 0; i < JOB_VIEWS; i++) {
@@ -240,15 +220,18 @@ static void op_task_release_current(struct op_task *task)
 static attnd_status op_task_prepare_next(struct op_task *task)
 {
     struct device *device = task->queue->worker->device;
-    struct work *next = &task->work;
+    struct work *copy = NULL;
 
-    if (!task->is_steered) {
-        task->is_steered = true;
+    if (!task->is_captured) {
+        task->is_captured = true;
         TRY(op_task_pin(task));
-        TRY(steering_capture(task));
+        TRY(index_tables_capture(&task->tables, &task->task.error));
     }
-    if (task->task.sequence_count > 0)
-        TRY(cache_next_work(task, &next));
+    TRY(kv_reserve(&task->kv, &copy, &task->task.error));
+    if (task->kv.count > 0 && !copy)
+        TRY(kv_bind(&task->kv, &task->task.error));
+
+    struct work *next = copy ? copy : &task->work;
     TRY(device->ops->prepare(device, next, &task->task.error));
     task->current = next;
     return ATTND_OK;
@@ -336,12 +319,10 @@ void op_task_end(struct op_task *task)
 
     op_task_release_current(task);
     write_locks_release(&task->locks);
-    if (task->is_steered && task->task.sequence_count > 0)
-        cache_settle(task);
-    while (task->table_count > 0)
-        free(task->tables[--task->table_count]);
-    charge_repay(&task->table_bytes);
-    task->is_steered = task->is_scheduled = false;
+    if (task->is_captured)
+        (task_has_failed(&task->task) ? kv_abort : kv_commit)(&task->kv);
+    index_tables_clear(&task->tables);
+    task->is_captured = task->is_scheduled = false;
 
     op_task_record(task);
     if (task->prepared)

@@ -1,19 +1,15 @@
 /* An op on its way through the engine. The front thread makes and frees it; in between it is a task. */
 #pragma once
 
-#include "daemon/device/work.h"
-#include "daemon/engine/account.h"
 #include "daemon/engine/task.h"
 #include "daemon/engine/write_lock.h"
-
-#define OP_TASK_TABLES 5 /* q_offsets, k_offsets, k_lengths, k_first, pages */
+#include "daemon/kv/binding.h"
 
 struct op_task {
     struct task task;
     struct queue *queue;
     attnd_kind kind;
-    bool is_empty; /* there is nothing to compute, and no work */
-    uint32_t layer;
+    bool is_empty;             /* there is nothing to compute, and no work */
     uint64_t timeout_ns;       /* 0: none */
     struct prepared *prepared; /* if it ends in a lane, not on the front */
     attnd_buffer *buffers[JOB_VIEWS];
@@ -22,12 +18,11 @@ struct op_task {
     struct work *current; /* prepared by the device: `work`, or a copy of a page that must come first */
     bool is_scheduled;
     bool is_launched; /* `current` is */
-    bool is_steered;  /* its tables have been copied and checked */
+    bool is_captured; /* its tables have been copied and checked */
     struct write_locks locks;
-    void *tables[OP_TASK_TABLES];
-    unsigned table_count;
-    struct charge table_bytes, scratch_bytes;
-    struct page_copy *page_copy;
+    struct index_tables tables;
+    struct kv_binding kv;
+    struct charge scratch_bytes;
 
     uint64_t arrived_ns, started_ns;
     uint64_t device_ns, copy_in_ns, copy_out_ns;
@@ -77,7 +72,3 @@ attnd_status op_task_board(struct op_task *task, unsigned batch);
 void op_task_bill(struct op_task *task, uint64_t device_ns);
 
 void op_task_end(struct op_task *task);
-
-/* Points a steering view at a new table of `rows` by `columns` that lasts until the op ends. */
-attnd_status op_task_add_table(struct op_task *task, struct view *view, enum element_type type, int64_t rows,
-                               int64_t columns, void **table);

@@ -5,8 +5,8 @@
  * time: device time received so far, scaled by weight. Whoever has the least goes first. */
 #pragma once
 
+#include "daemon/account.h"
 #include "daemon/device/device.h"
-#include "daemon/engine/account.h"
 #include "daemon/engine/write_lock.h"
 
 /* What the scheduler knows of one queue, which embeds it. */

@@ -168,6 +168,8 @@ static attnd_status worker_open_device(struct worker *worker, struct startup *st
             ? cpu_device_open(startup->options, &worker->device, error)
             : gpu_device_open(startup->backend, startup->ordinal, startup->options, &worker->device, error));
 
+    worker->device->index = worker->index;
+
     attnd_status status = self_test_run(worker->device, worker->engine->hang_ns, error);
     if (status != ATTND_OK && status != ATTND_DEVICE)
         worker->device->ops->close(worker->device);

@@ -7,7 +7,7 @@
  * drain, and leaves only a wait for a file system. */
 #pragma once
 
-#include "daemon/engine/account.h"
+#include "daemon/account.h"
 
 struct closer;
 

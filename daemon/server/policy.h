@@ -2,7 +2,7 @@
  * user, and for users by name. It belongs to the main thread. */
 #pragma once
 
-#include "daemon/engine/account.h"
+#include "daemon/account.h"
 
 /* The first settings are the resources, in their order. */
 enum setting {

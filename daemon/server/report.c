@@ -166,7 +166,7 @@ static void put_client(struct wire_writer *writer, const struct peer *peer)
         } else if (handle->kind == HANDLE_SEQUENCE) {
             const struct sequence *sequence = CONTAINER_OF(handle->object, struct sequence, object);
 
-            cache_bytes += counter_get(&sequence->pages_held) * sequence->page_bytes;
+            cache_bytes += counter_get(&sequence->cache.pages_held) * sequence->cache.layout.bytes;
         }
     }
     wire_put_map(writer, 7 + USAGE_ENTRIES);

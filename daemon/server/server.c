@@ -2,7 +2,6 @@
 
 #include <unistd.h>
 
-#include "daemon/engine/worker.h"
 #include "daemon/log.h"
 #include "daemon/server/peer.h"
 #include "daemon/server/verbs.h"

@@ -5,6 +5,7 @@
 #include <uv.h>
 
 #include "daemon/engine/engine.h"
+#include "daemon/engine/worker.h"
 #include "daemon/server/policy.h"
 #include "os/listener.h"
 #include "proto/wire/codec.h"

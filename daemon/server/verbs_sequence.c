@@ -54,7 +54,7 @@ static attnd_status run_fork(struct task *task, struct worker *worker)
     const struct call *call = call_of(task);
 
     (void)worker;
-    return sequence_fork(call_made_sequence(call), call->sequence, &task->error);
+    return kv_cache_fork(&call_made_sequence(call)->cache, &call->sequence->cache, &task->error);
 }
 
 attnd_status verb_sequence_fork(struct call *call, attnd_error *error)
@@ -108,7 +108,7 @@ static attnd_status run_truncate(struct task *task, struct worker *worker)
     const struct call *call = call_of(task);
 
     (void)worker;
-    sequence_truncate(call->sequence, call->arguments.length);
+    kv_cache_truncate(&call->sequence->cache, call->arguments.length);
     return ATTND_OK;
 }
 
@@ -124,7 +124,7 @@ static attnd_status run_length(struct task *task, struct worker *worker)
     struct call *call = call_of(task);
 
     (void)worker;
-    call->results.length = call->sequence->layers[call->arguments.layer].length;
+    call->results.length = call->sequence->cache.layers[call->arguments.layer].length;
     return ATTND_OK;
 }
 

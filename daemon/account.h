@@ -6,7 +6,7 @@
 #include <sys/types.h>
 
 #include "base/list.h"
-#include "daemon/engine/usage.h"
+#include "daemon/counters.h"
 #include "proto/op/attnd_op.h"
 #include "proto/op/limit.h"
 

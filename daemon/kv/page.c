@@ -1,4 +1,4 @@
-#include "daemon/engine/page.h"
+#include "daemon/kv/page.h"
 
 #include <stdlib.h>
 
@@ -12,9 +12,9 @@
  * for a page may need scratch memory too. */
 #define SPARE_DIVISOR 8
 
-struct pool {
+struct page_pool {
     struct list link; /* in its user's share */
-    struct worker *worker;
+    struct device *device;
     struct account *account;
     uint64_t page_bytes;
     size_t pages, free_pages;
@@ -23,7 +23,7 @@ struct pool {
 
 struct slab {
     struct list link;
-    struct pool *pool;
+    struct page_pool *pool;
     struct memory *memory;
     struct charge charge;
     size_t count, used;
@@ -31,31 +31,31 @@ struct slab {
     struct page pages[];
 };
 
-static struct pool *pool_get(struct worker *worker, struct account *account, uint64_t page_bytes)
+static struct page_pool *pool_get(struct device *device, struct account *account, uint64_t page_bytes)
 {
-    struct list *pools = &account->shares[worker->index].pools;
+    struct list *pools = &account->shares[device->index].pools;
 
-    list_for_each (struct pool, pool, pools, link)
+    list_for_each (struct page_pool, pool, pools, link)
         if (pool->page_bytes == page_bytes)
             return pool;
 
-    struct pool *pool = malloc(sizeof *pool);
+    struct page_pool *pool = malloc(sizeof *pool);
     if (!pool)
         return NULL;
-    *pool = (struct pool){.worker = worker, .account = account, .page_bytes = page_bytes};
+    *pool = (struct page_pool){.device = device, .account = account, .page_bytes = page_bytes};
     list_init(&pool->open_slabs);
     list_append(pools, &pool->link);
     return pool;
 }
 
-static unsigned pool_slot(const struct pool *pool)
+static unsigned pool_slot(const struct page_pool *pool)
 {
-    return RESOURCE_DEVICE_BYTES + pool->worker->index;
+    return RESOURCE_DEVICE_BYTES + pool->device->index;
 }
 
-static attnd_status slab_new(struct pool *pool, size_t count, attnd_error *error)
+static attnd_status slab_new(struct page_pool *pool, size_t count, attnd_error *error)
 {
-    struct device *device = pool->worker->device;
+    struct device *device = pool->device;
     struct slab *slab = calloc(1, sizeof *slab + count * sizeof(struct page));
 
     if (!slab)
@@ -85,17 +85,17 @@ static attnd_status slab_new(struct pool *pool, size_t count, attnd_error *error
 
 static void slab_free(struct slab *slab)
 {
-    struct pool *pool = slab->pool;
+    struct page_pool *pool = slab->pool;
 
     pool->pages -= slab->count;
     pool->free_pages -= slab->count;
     list_remove(&slab->link);
-    pool->worker->device->ops->free(pool->worker->device, slab->memory);
+    pool->device->ops->free(pool->device, slab->memory);
     charge_repay(&slab->charge);
     free(slab);
 }
 
-static void pool_free_if_empty(struct pool *pool)
+static void pool_free_if_empty(struct page_pool *pool)
 {
     if (pool->pages == 0) {
         list_remove(&pool->link);
@@ -104,7 +104,7 @@ static void pool_free_if_empty(struct pool *pool)
 }
 
 /* Near a quota or the end of the device's memory, it settles for smaller slabs. */
-static attnd_status pool_grow(struct pool *pool, size_t wanted, attnd_error *error)
+static attnd_status pool_grow(struct page_pool *pool, size_t wanted, attnd_error *error)
 {
     uint64_t bytes = CLAMP(MAX(pool->pages, wanted) * pool->page_bytes, SLAB_LEAST_BYTES, SLAB_MOST_BYTES);
     attnd_error refusal = ATTND_ERROR_INIT;
@@ -123,7 +123,7 @@ static attnd_status pool_grow(struct pool *pool, size_t wanted, attnd_error *err
     return error_set(error, refusal.status, "%s", refusal.message);
 }
 
-static attnd_status pool_reserve(struct pool *pool, size_t count, attnd_error *error)
+static attnd_status pool_reserve(struct page_pool *pool, size_t count, attnd_error *error)
 {
     if (count > pool->free_pages)
         TRY(account_has_room(pool->account, pool_slot(pool), (count - pool->free_pages) * pool->page_bytes,
@@ -133,7 +133,7 @@ static attnd_status pool_reserve(struct pool *pool, size_t count, attnd_error *e
     return ATTND_OK;
 }
 
-static struct page *pool_take(struct pool *pool)
+static struct page *pool_take(struct page_pool *pool)
 {
     struct slab *slab = CONTAINER_OF(pool->open_slabs.next, struct slab, link);
     struct page *page = slab->free;
@@ -146,10 +146,10 @@ static struct page *pool_take(struct pool *pool)
     return page;
 }
 
-attnd_status pages_new(struct worker *worker, struct account *account, uint64_t page_bytes, size_t count,
+attnd_status pages_new(struct device *device, struct account *account, uint64_t page_bytes, size_t count,
                        struct page **pages, attnd_error *error)
 {
-    struct pool *pool = pool_get(worker, account, page_bytes);
+    struct page_pool *pool = pool_get(device, account, page_bytes);
 
     if (!pool)
         return error_no_memory(error);
@@ -170,7 +170,7 @@ attnd_status pages_new(struct worker *worker, struct account *account, uint64_t 
 void page_unref(struct page *page)
 {
     struct slab *slab = page->slab;
-    struct pool *pool = slab->pool;
+    struct page_pool *pool = slab->pool;
 
     if (--page->refs > 0)
         return;

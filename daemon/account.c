@@ -1,4 +1,4 @@
-#include "daemon/engine/account.h"
+#include "daemon/account.h"
 
 #include <inttypes.h>
 #include <stdio.h>

@@ -3,7 +3,8 @@
  * soon as it is empty. All of it belongs to the device's worker. */
 #pragma once
 
-#include "daemon/engine/worker.h"
+#include "daemon/account.h"
+#include "daemon/device/device.h"
 
 #define PAGE_ROWS 64
 #define PAGE_ALIGNMENT 256
@@ -16,7 +17,7 @@ struct page {
 };
 
 /* Takes `count` pages with one reference each, or none at all. */
-attnd_status pages_new(struct worker *worker, struct account *account, uint64_t page_bytes, size_t count,
+attnd_status pages_new(struct device *device, struct account *account, uint64_t page_bytes, size_t count,
                        struct page **pages, attnd_error *error);
 
 void page_unref(struct page *page);
