@@ -37,16 +37,3 @@ static inline void usage_add_ended(struct usage *sum, const struct usage *usage)
     counter_add(&sum->device_ns, counter_get(&usage->device_ns));
     counter_add(&sum->latency_ns, counter_get(&usage->latency_ns));
 }
-
-/* Bucket n counts latencies up to LATENCY_FIRST_NS << n, and the last counts all that are longer. */
-#define LATENCY_BUCKETS 24
-#define LATENCY_FIRST_NS 8000ULL
-
-static inline unsigned latency_bucket(uint64_t ns)
-{
-    unsigned bucket = 0;
-
-    while (bucket < LATENCY_BUCKETS - 1 && ns > LATENCY_FIRST_NS << bucket)
-        bucket++;
-    return bucket;
-}

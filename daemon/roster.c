@@ -4,7 +4,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "daemon/engine/worker.h"
 #include "daemon/log.h"
 #include "os/thread.h"
 #include "proto/op/error.h"

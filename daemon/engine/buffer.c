@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "daemon/engine/worker.h"
+#include "base/cleanup.h"
 #include "os/shm.h"
 #include "proto/op/error.h"
 
@@ -11,35 +11,42 @@ static struct buffer *buffer_releasing(struct task *release)
     return CONTAINER_OF(release, struct buffer, object.release);
 }
 
-static attnd_status buffer_release_hold(struct task *release, struct worker *worker)
+/* NULL once no device holds memory of it. */
+static struct hold *buffer_first_hold(struct buffer *buffer)
 {
-    struct hold *hold = &buffer_releasing(release)->holds[worker->index];
+    for (unsigned i = 0; i < buffer->object.registry->device_count; i++)
+        if (buffer->holds[i].memory)
+            return &buffer->holds[i];
+    return NULL;
+}
 
-    worker->device->ops->free(worker->device, hold->memory);
-    hold->memory = NULL;
+static attnd_status buffer_release_hold(struct task *release)
+{
+    struct hold *hold = buffer_first_hold(buffer_releasing(release));
+
+    hold->device->ops->free(hold->device, TAKE(hold->memory));
     return ATTND_OK;
 }
 
 /* The last unmapping frees every page, which takes about a tenth of a second for each GiB. */
-static attnd_status buffer_unmap(struct task *release, struct worker *worker)
+static attnd_status buffer_unmap(struct task *release)
 {
     struct buffer *buffer = buffer_releasing(release);
 
-    (void)worker;
     shm_unmap(buffer->wire.data, buffer->wire.bytes);
     buffer->wire.data = NULL;
     return ATTND_OK;
 }
 
-static bool buffer_let_go(struct object *object)
+static bool buffer_begin_release(struct object *object)
 {
     struct buffer *buffer = CONTAINER_OF(object, struct buffer, object);
+    const struct hold *hold = buffer_first_hold(buffer);
 
-    for (unsigned i = 0; i < object->engine->worker_count; i++) {
-        if (buffer->holds[i].memory)
-            return object_post_release(object, object->engine->workers[i], buffer_release_hold);
+    if (hold)
+        return object_post_release(object, hold->device, buffer_release_hold);
+    for (unsigned i = 0; i < object->registry->device_count; i++)
         charge_repay(&buffer->holds[i].charge);
-    }
     if (buffer->wire.kind == BUFFER_HOST && buffer->wire.data)
         return object_post_release(object, NULL, buffer_unmap);
     return true;
@@ -53,25 +60,26 @@ static void buffer_free(struct object *object)
     free(buffer);
 }
 
-static attnd_status buffer_new(struct engine *engine, struct account *account, enum buffer_kind kind,
-                               uint64_t bytes, struct buffer **buffer, attnd_error *error)
+static attnd_status buffer_new(struct object_registry *registry, struct account *account,
+                               enum buffer_kind kind, uint64_t bytes, struct buffer **buffer,
+                               attnd_error *error)
 {
-    static const struct object_type type = {buffer_let_go, buffer_free};
-    size_t size = sizeof **buffer + engine->worker_count * sizeof(struct hold);
+    static const struct object_type type = {buffer_begin_release, buffer_free};
+    size_t size = sizeof **buffer + registry->device_count * sizeof(struct hold);
 
     if (bytes == 0)
         return error_set(error, ATTND_INVALID, "bytes: a buffer cannot have 0");
-    TRY(object_new(engine, account, &type, size, (void **)buffer, error));
+    TRY(object_new(registry, account, &type, size, (void **)buffer, error));
     (*buffer)->wire = (attnd_buffer){.id = (*buffer)->object.id, .bytes = bytes, .kind = kind};
     return ATTND_OK;
 }
 
-attnd_status buffer_new_host(struct engine *engine, struct account *account, int fd, uint64_t bytes,
-                             struct buffer **buffer, attnd_error *error)
+attnd_status buffer_new_host(struct object_registry *registry, struct account *account, int fd,
+                             uint64_t bytes, struct buffer **buffer, attnd_error *error)
 {
     struct buffer *made;
 
-    TRY(buffer_new(engine, account, BUFFER_HOST, bytes, &made, error));
+    TRY(buffer_new(registry, account, BUFFER_HOST, bytes, &made, error));
 
     /* All of it counts, holes too: a hole that the daemon touches is the daemon's memory. */
     attnd_status status = charge_add(&made->mapping, account, RESOURCE_HOST_BYTES, bytes, error);
@@ -84,12 +92,13 @@ attnd_status buffer_new_host(struct engine *engine, struct account *account, int
     return status;
 }
 
-attnd_status buffer_new_on_device(struct worker *home, struct account *account, enum buffer_kind kind,
-                                  uint64_t bytes, struct buffer **buffer, attnd_error *error)
+attnd_status buffer_new_on_device(struct object_registry *registry, struct device *home,
+                                  struct account *account, enum buffer_kind kind, uint64_t bytes,
+                                  struct buffer **buffer, attnd_error *error)
 {
-    if (kind == BUFFER_IMPORTED && !home->device->ops->import)
-        return error_set(error, ATTND_UNSUPPORTED, "pci_address: %s cannot import", home->device->info.name);
-    TRY(buffer_new(home->engine, account, kind, bytes, buffer, error));
+    if (kind == BUFFER_IMPORTED && !home->ops->import)
+        return error_set(error, ATTND_UNSUPPORTED, "pci_address: %s cannot import", home->info.name);
+    TRY(buffer_new(registry, account, kind, bytes, buffer, error));
     (*buffer)->home = home;
     return ATTND_OK;
 }
@@ -97,7 +106,7 @@ attnd_status buffer_new_on_device(struct worker *home, struct account *account, 
 /* An import counts too: the daemon keeps it alive after its exporter has let go. */
 static attnd_status buffer_fill(struct buffer *buffer, const struct import *import, attnd_error *error)
 {
-    struct device *device = buffer->home->device;
+    struct device *device = buffer->home;
     struct hold *hold = &buffer->holds[buffer->home->index];
     struct memory *memory;
 
@@ -105,6 +114,7 @@ static attnd_status buffer_fill(struct buffer *buffer, const struct import *impo
                    buffer->wire.bytes, error));
     TRY(import ? device->ops->import(device, import, &memory, error)
                : device->ops->allocate(device, buffer->wire.bytes, &memory, error));
+    hold->device = device;
     hold->memory = memory;
     buffer->wire.data = (char *)(uintptr_t)memory->address;
     return ATTND_OK;
@@ -127,15 +137,15 @@ static attnd_status buffer_attach(struct buffer *buffer, struct device *device, 
 
     TRY(charge_add(&hold->charge, buffer->object.account, RESOURCE_PINNED_BYTES, buffer->wire.bytes, error));
     TRY(device->ops->attach(device, buffer->wire.data, buffer->wire.bytes, &memory, error));
+    hold->device = device;
     hold->memory = memory;
     return ATTND_OK;
 }
 
-attnd_status buffer_pin(struct buffer *buffer, struct worker *worker, uint64_t tensor_bytes,
+attnd_status buffer_pin(struct buffer *buffer, struct device *device, uint64_t tensor_bytes,
                         struct memory **pinned, attnd_error *error)
 {
-    struct device *device = worker->device;
-    struct hold *hold = &buffer->holds[worker->index];
+    struct hold *hold = &buffer->holds[device->index];
     bool may = device->ops->attach &&
                (atomic_load(&buffer->object.account->is_trusted) || !device->info.pinning_needs_trust);
 

@@ -1,4 +1,4 @@
-/* A buffer is memory that ops can name: a client's shared memory, the device's own, or an import. The front
+/* A buffer is memory that ops can name: a client's shared memory, the device's own, or an import. The main
  * thread makes and frees it; each worker touches only its own hold on it. */
 #pragma once
 
@@ -8,6 +8,7 @@
 
 /* What one device holds of a buffer: the memory itself, or for a host buffer its pinning. */
 struct hold {
+    struct device *device; /* set with `memory` */
     struct memory *memory;
     struct charge charge;
     bool is_decided; /* pinning was tried */
@@ -17,7 +18,7 @@ struct hold {
 struct buffer {
     struct object object;
     attnd_buffer wire;
-    struct worker *home; /* NULL for a host buffer, which every device can use */
+    struct device *home; /* NULL for a host buffer, which every device can use */
     struct charge mapping;
     struct hold holds[]; /* by device */
 };
@@ -28,12 +29,13 @@ static inline struct buffer *buffer_of(attnd_buffer *wire)
 }
 
 /* Maps a memfd that shm_check() has passed. The caller keeps `fd`. */
-attnd_status buffer_new_host(struct engine *engine, struct account *account, int fd, uint64_t bytes,
-                             struct buffer **buffer, attnd_error *error);
+attnd_status buffer_new_host(struct object_registry *registry, struct account *account, int fd,
+                             uint64_t bytes, struct buffer **buffer, attnd_error *error);
 
 /* It has no memory until its worker calls buffer_allocate() or buffer_import(), according to its kind. */
-attnd_status buffer_new_on_device(struct worker *home, struct account *account, enum buffer_kind kind,
-                                  uint64_t bytes, struct buffer **buffer, attnd_error *error);
+attnd_status buffer_new_on_device(struct object_registry *registry, struct device *home,
+                                  struct account *account, enum buffer_kind kind, uint64_t bytes,
+                                  struct buffer **buffer, attnd_error *error);
 
 /* These three run on a worker. */
 attnd_status buffer_allocate(struct buffer *buffer, attnd_error *error);
@@ -41,5 +43,5 @@ attnd_status buffer_import(struct buffer *buffer, const struct import *import, a
 
 /* Pins a host buffer if a tensor of this size makes that worth it and the user may. `pinned` is NULL
  * otherwise, which is no failure: the device then stages. */
-attnd_status buffer_pin(struct buffer *buffer, struct worker *worker, uint64_t tensor_bytes,
+attnd_status buffer_pin(struct buffer *buffer, struct device *device, uint64_t tensor_bytes,
                         struct memory **pinned, attnd_error *error);

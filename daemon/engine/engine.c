@@ -5,35 +5,34 @@
 #include <stdlib.h>
 #include <strings.h>
 
-#include "daemon/engine/worker.h"
 #include "os/clock.h"
 #include "proto/op/error.h"
 
-static void *janitor_main(void *context)
+static void *cleanup_main(void *context)
 {
     struct engine *engine = context;
     struct list tasks;
 
     list_init(&tasks);
     while (!atomic_load(&engine->is_stopping)) {
-        mailbox_wait(&engine->chores, CLOCK_NEVER);
-        mailbox_take(&engine->chores, &tasks);
+        mailbox_wait(&engine->cleanup, CLOCK_NEVER);
+        mailbox_take(&engine->cleanup, &tasks);
         list_for_each (struct task, task, &tasks, link)
-            task->run(task, NULL);
+            task->run(task);
         if (!list_is_empty(&tasks))
-            engine_return(engine, &tasks);
+            mailbox_post_all(&engine->finished, &tasks);
     }
     return NULL;
 }
 
 attnd_status engine_init(struct engine *engine, uint64_t hang_ns, attnd_error *error)
 {
-    *engine = (struct engine){.hang_ns = hang_ns};
+    *engine = (struct engine){.hang_ns = hang_ns, .objects.cleanup = &engine->cleanup};
     account_init(&engine->total, 0, NULL);
     list_init(&engine->accounts);
     mailbox_init(&engine->finished);
-    mailbox_init(&engine->chores);
-    errno = pthread_create(&engine->janitor, NULL, janitor_main, engine);
+    mailbox_init(&engine->cleanup);
+    errno = pthread_create(&engine->cleanup_thread, NULL, cleanup_main, engine);
     return errno ? error_from_errno(error, "cannot start a thread") : ATTND_OK;
 }
 
@@ -42,31 +41,36 @@ void engine_stop(struct engine *engine)
     atomic_store(&engine->is_stopping, true);
     for (unsigned i = 0; i < engine->worker_count; i++)
         worker_free(engine->workers[i]);
-    mailbox_post_all(&engine->chores, NULL);
-    pthread_join(engine->janitor, NULL);
+    mailbox_post_all(&engine->cleanup, NULL);
+    pthread_join(engine->cleanup_thread, NULL);
 }
 
 void engine_destroy(struct engine *engine)
 {
     list_for_each_safe (struct account, account, &engine->accounts, link)
         free(account);
-    mailbox_destroy(&engine->chores);
+    mailbox_destroy(&engine->cleanup);
     mailbox_destroy(&engine->finished);
 }
 
 attnd_status engine_add_device(struct engine *engine, enum device_backend backend, unsigned ordinal,
                                const struct device_options *options, attnd_error *error)
 {
-    if (engine->worker_count == LIMIT_DEVICES)
+    const unsigned index = engine->worker_count;
+    const struct worker_setup setup = {backend, ordinal, options, index, &engine->finished, engine->hang_ns};
+
+    if (index == LIMIT_DEVICES)
         return error_set(error, ATTND_UNSUPPORTED, "one daemon serves at most %d devices", LIMIT_DEVICES);
-    TRY(worker_new(engine, backend, ordinal, options, &engine->workers[engine->worker_count], error));
-    engine->worker_count++;
+    TRY(worker_new(&setup, &engine->workers[index], error));
+    engine->objects.workers[index] = &engine->workers[index]->inbox;
+    engine->objects.device_count = ++engine->worker_count;
     return ATTND_OK;
 }
 
 static bool worker_is_less_loaded(const struct worker *a, const struct worker *b)
 {
-    uint64_t a_waiting = counter_get(&a->usage.in_flight), b_waiting = counter_get(&b->usage.in_flight);
+    uint64_t a_waiting = counter_get(&a->usage.ops.in_flight),
+             b_waiting = counter_get(&b->usage.ops.in_flight);
 
     return a_waiting + a->queue_count < b_waiting + b->queue_count;
 }
@@ -112,17 +116,6 @@ struct account *engine_account(struct engine *engine, uid_t uid)
     return account;
 }
 
-void engine_post_chore(struct engine *engine, struct task *task)
-{
-    mailbox_post(&engine->chores, &task->link);
-}
-
-void engine_return(struct engine *engine, struct list *tasks)
-{
-    mailbox_post_all(&engine->finished, tasks);
-    engine->notify(engine->context);
-}
-
 void engine_collect(struct engine *engine)
 {
     struct list tasks;
@@ -146,6 +139,6 @@ attnd_status engine_check_health(struct engine *engine, attnd_error *error)
         engine->watching_since_ns = now;
     engine->checked_ns = now;
     for (unsigned i = 0; i < engine->worker_count; i++)
-        TRY(worker_check_health(engine->workers[i], error));
+        TRY(worker_check_health(engine->workers[i], engine->watching_since_ns, now, error));
     return ATTND_OK;
 }

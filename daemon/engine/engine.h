@@ -1,12 +1,10 @@
-/* The engine runs tasks on devices, with a worker thread for each. One thread, the front, makes and frees all
- * objects and tasks, and is the only one to call what is declared here unless a comment says otherwise. It
- * never waits for a device, except as the engine starts and ends. */
+/* The engine runs tasks on devices, with a worker thread for each. The main thread makes and frees all
+ * objects and tasks, and is the only one to call what is declared here. It never waits for a device, except
+ * as the engine starts and ends. */
 #pragma once
 
-#include "daemon/account.h"
-#include "daemon/device/device.h"
-#include "daemon/engine/mailbox.h"
-#include "daemon/engine/task.h"
+#include "daemon/engine/object.h"
+#include "daemon/engine/worker.h"
 
 struct engine {
     struct worker *workers[LIMIT_DEVICES];
@@ -16,16 +14,11 @@ struct engine {
 
     struct account total;
     struct list accounts;
-    uint64_t last_id;
-    unsigned objects; /* alive, or on their way out */
+    struct object_registry objects;
 
-    /* Called from any thread when engine_collect() has something to do. Set it before the first task. */
-    void (*notify)(void *context);
-    void *context;
-
-    struct mailbox finished;
-    struct mailbox chores; /* slow work that needs no device, for the janitor thread */
-    pthread_t janitor;
+    struct mailbox finished; /* for engine_collect(). Set its `notify` before the first task. */
+    struct mailbox cleanup;  /* slow releases that need no device */
+    pthread_t cleanup_thread;
     atomic_bool is_stopping;
 };
 
@@ -49,15 +42,9 @@ attnd_status engine_find_device(struct engine *engine, const char *field, const 
 /* A user's account, made on first use with no limits. NULL without memory. */
 struct account *engine_account(struct engine *engine, uid_t uid);
 
-/* Runs a task on the janitor thread, with no worker. */
-void engine_post_chore(struct engine *engine, struct task *task);
-
 /* Calls `finish` on each task that has come back. */
 void engine_collect(struct engine *engine);
 
-/* ATTND_DEVICE if a device has failed or hangs. The engine is then beyond use, and beyond destroying. To find
+/* ATTND_DEVICE if a device has failed or hangs. The engine can then be neither used nor destroyed. To find
  * a hang, call it at least three times in each hang_ns. */
 attnd_status engine_check_health(struct engine *engine, attnd_error *error);
-
-/* From a worker: hands a list of tasks back to the front. */
-void engine_return(struct engine *engine, struct list *tasks);

@@ -9,15 +9,16 @@ void mailbox_init(struct mailbox *mailbox)
     pthread_mutex_init(&mailbox->lock, NULL);
     pthread_condattr_init(&attributes);
     pthread_condattr_setclock(&attributes, CLOCK_MONOTONIC);
-    pthread_cond_init(&mailbox->rung, &attributes);
+    pthread_cond_init(&mailbox->posted, &attributes);
     pthread_condattr_destroy(&attributes);
     list_init(&mailbox->tasks);
-    atomic_init(&mailbox->has_news, false);
+    mailbox->notify = NULL;
+    atomic_init(&mailbox->has_mail, false);
 }
 
 void mailbox_destroy(struct mailbox *mailbox)
 {
-    pthread_cond_destroy(&mailbox->rung);
+    pthread_cond_destroy(&mailbox->posted);
     pthread_mutex_destroy(&mailbox->lock);
 }
 
@@ -26,9 +27,11 @@ void mailbox_post_all(struct mailbox *mailbox, struct list *tasks)
     pthread_mutex_lock(&mailbox->lock);
     if (tasks)
         list_splice(&mailbox->tasks, tasks);
-    atomic_store(&mailbox->has_news, true);
+    atomic_store(&mailbox->has_mail, true);
     pthread_mutex_unlock(&mailbox->lock);
-    pthread_cond_signal(&mailbox->rung);
+    pthread_cond_signal(&mailbox->posted);
+    if (mailbox->notify)
+        mailbox->notify(mailbox->context);
 }
 
 void mailbox_post(struct mailbox *mailbox, struct list *link)
@@ -42,11 +45,11 @@ void mailbox_post(struct mailbox *mailbox, struct list *link)
 
 bool mailbox_take(struct mailbox *mailbox, struct list *tasks)
 {
-    if (!atomic_load(&mailbox->has_news))
+    if (!atomic_load(&mailbox->has_mail))
         return false;
     pthread_mutex_lock(&mailbox->lock);
     list_splice(tasks, &mailbox->tasks);
-    atomic_store(&mailbox->has_news, false);
+    atomic_store(&mailbox->has_mail, false);
     pthread_mutex_unlock(&mailbox->lock);
     return true;
 }
@@ -57,8 +60,8 @@ void mailbox_wait(struct mailbox *mailbox, uint64_t until_ns)
     int late = 0;
 
     pthread_mutex_lock(&mailbox->lock);
-    while (!late && !atomic_load(&mailbox->has_news))
-        late = until_ns == CLOCK_NEVER ? pthread_cond_wait(&mailbox->rung, &mailbox->lock)
-                                       : pthread_cond_timedwait(&mailbox->rung, &mailbox->lock, &until);
+    while (!late && !atomic_load(&mailbox->has_mail))
+        late = until_ns == CLOCK_NEVER ? pthread_cond_wait(&mailbox->posted, &mailbox->lock)
+                                       : pthread_cond_timedwait(&mailbox->posted, &mailbox->lock, &until);
     pthread_mutex_unlock(&mailbox->lock);
 }

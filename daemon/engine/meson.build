@@ -3,7 +3,6 @@ engine_library = static_library(
   files(
     'buffer.c',
     'engine.c',
-    'flight.c',
     'mailbox.c',
     'object.c',
     'op_task.c',
@@ -13,6 +12,7 @@ engine_library = static_library(
     'self_test.c',
     'sequence.c',
     'trace.c',
+    'usage.c',
     'worker.c',
   ),
   dependencies: [kv, threads],

@@ -2,25 +2,24 @@
 
 #include <stdlib.h>
 
-#include "daemon/engine/worker.h"
 #include "proto/op/error.h"
 
 static void object_release(struct task *release)
 {
     struct object *object = CONTAINER_OF(release, struct object, release);
-    struct task *mourner = object->mourner;
+    struct task *on_freed = object->on_freed;
 
-    if (object->type->let_go && !object->type->let_go(object))
+    if (object->type->begin_release && !object->type->begin_release(object))
         return;
-    object->engine->objects--;
+    object->registry->count--;
     charge_repay(&object->handle);
     object->type->free(object);
-    if (mourner)
-        mourner->finish(mourner);
+    if (on_freed)
+        on_freed->finish(on_freed);
 }
 
-attnd_status object_new(struct engine *engine, struct account *account, const struct object_type *type,
-                        size_t size, void **object, attnd_error *error)
+attnd_status object_new(struct object_registry *registry, struct account *account,
+                        const struct object_type *type, size_t size, void **object, attnd_error *error)
 {
     struct charge handle = {0};
 
@@ -32,13 +31,13 @@ attnd_status object_new(struct engine *engine, struct account *account, const st
         return error_no_memory(error);
     }
     made->type = type;
-    made->engine = engine;
+    made->registry = registry;
     made->account = account;
-    made->id = ++engine->last_id;
+    made->id = ++registry->last_id;
     made->refs = 1;
     made->handle = handle;
     made->release.finish = object_release;
-    engine->objects++;
+    registry->count++;
     *object = made;
     return ATTND_OK;
 }
@@ -49,24 +48,22 @@ void object_unref(struct object *object)
         object_release(&object->release);
 }
 
-void object_drop(struct object *object, struct task *mourner)
+void object_drop(struct object *object, struct task *on_freed)
 {
     bool is_last = object->refs == 1;
 
     if (is_last)
-        object->mourner = mourner;
+        object->on_freed = on_freed;
     object_unref(object);
     if (!is_last)
-        mourner->finish(mourner);
+        on_freed->finish(on_freed);
 }
 
-bool object_post_release(struct object *object, struct worker *worker,
-                         attnd_status (*run)(struct task *task, struct worker *worker))
+bool object_post_release(struct object *object, const struct device *device,
+                         attnd_status (*run)(struct task *task))
 {
     object->release.run = run;
-    if (worker)
-        worker_post(worker, &object->release);
-    else
-        engine_post_chore(object->engine, &object->release);
+    mailbox_post(device ? object->registry->workers[device->index] : object->registry->cleanup,
+                 &object->release.link);
     return false;
 }

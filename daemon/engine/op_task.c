@@ -6,7 +6,6 @@
 #include "daemon/engine/buffer.h"
 #include "daemon/engine/prepared.h"
 #include "daemon/engine/queue.h"
-#include "daemon/engine/sequence.h"
 #include "daemon/engine/worker.h"
 #include "os/clock.h"
 #include "proto/op/error.h"
@@ -17,32 +16,28 @@
 struct queue *op_choose_queue(const struct op *op, struct queue *fallback)
 {
     if (op->args.sequence_count > 0)
-        return sequence_of(op->args.sequences[0])->queue;
+        return queue_of_sequence(sequence_of(op->args.sequences[0]));
     return op->args.queue ? queue_of(op->args.queue) : fallback;
 }
 
 struct op_task *op_task_new(const struct op *op, struct queue *queue)
 {
     const uint32_t count = op->args.sequence_count;
-    struct op_task *task =
-        malloc(sizeof *task + count * (sizeof(struct sequence *) + sizeof(struct kv_cache *) + sizeof(bool)));
+    struct op_task *task = malloc(sizeof *task + count * (sizeof *task->uses + sizeof(struct kv_cache *)));
 
     if (!task)
         return NULL;
     memset(task, 0, offsetof(struct op_task, work));
     task->work.profile = false;
-    task->kind = op->args.kind;
+    task->record =
+        (struct trace_event){.client = queue->client, .kind = op->args.kind, .arrived_ns = clock_ns()};
     task->is_empty = true;
-    task->arrived_ns = clock_ns();
     task->queue = task->task.queue = queue;
     task->tables = (struct index_tables){.work = &task->work, .account = queue->object.account};
-    task->kv = (struct kv_binding){.caches = (struct kv_cache **)(void *)(task->sequences + count),
+    task->kv = (struct kv_binding){.caches = (struct kv_cache **)(void *)(task->uses + count),
                                    .tables = &task->tables};
-    if (op->chained.count == count)
-        task->task.chained =
-            memcpy((void *)(task->kv.caches + count), op->chained.follows, count * sizeof(bool));
     task->task.appends = op->args.k_new || op->args.kind == ATTND_APPEND;
-    task->task.sequences = task->sequences;
+    task->task.uses = task->uses;
     object_ref(&queue->object);
 
     /* Only its queue's worker may touch a sequence, so one from elsewhere is left for validation to refuse.
@@ -50,9 +45,10 @@ struct op_task *op_task_new(const struct op *op, struct queue *queue)
     for (uint32_t i = 0; i < count; i++) {
         struct sequence *sequence = sequence_of(op->args.sequences[i]);
 
-        if (sequence->queue == queue) {
+        if (sequence->queue == &queue->object) {
             object_ref(&sequence->object);
-            task->sequences[task->task.sequence_count++] = sequence;
+            task->uses[task->task.use_count++] = (struct sequence_use){
+                .sequence = sequence, .is_chained = op->chained.count == count && op->chained.follows[i]};
             task->kv.caches[task->kv.count++] = &sequence->cache;
         }
     }
@@ -64,8 +60,7 @@ static attnd_status op_task_check_places(const struct op_task *task, const struc
     const struct queue *queue = task->queue;
     const attnd_tensor *offsets = op->args.cu_seqlens_q;
 
-    if (task->task.sequence_count != op->args.sequence_count ||
-        (op->args.queue && op->args.queue != &queue->wire))
+    if (task->task.use_count != op->args.sequence_count || (op->args.queue && op->args.queue != &queue->wire))
         return error_set(error, ATTND_INVALID, "sequences: all must belong to the op's queue");
     if (op->chained.count > 0 && op->chained.count != op->args.sequence_count)
         return error_set(error, ATTND_INVALID, "chained: has %u entries but sequences has %u",
@@ -76,11 +71,11 @@ static attnd_status op_task_check_places(const struct op_task *task, const struc
 
     op_for_each_tensor (given, op) {
         const attnd_tensor *tensor = &given->tensor;
-        const struct worker *home = tensor->buffer ? buffer_of(tensor->buffer)->home : NULL;
+        const struct device *home = tensor->buffer ? buffer_of(tensor->buffer)->home : NULL;
 
-        if (home && home != queue->worker)
+        if (home && home != queue->worker->device)
             return error_set(error, ATTND_INVALID, "%s: lies on %s, but the op's queue is on %s", given->name,
-                             home->device->info.name, queue->worker->device->info.name);
+                             home->info.name, queue->worker->device->info.name);
     }
     return ATTND_OK;
 }
@@ -96,7 +91,7 @@ attnd_status op_task_fill(struct op_task *task, const struct op *op, bool needs_
 
     task->kv.layer = op->args.layer;
     task->timeout_ns = op->args.deadline_us < TIMEOUT_CEILING_US ? op->args.deadline_us * NS_PER_US : 0;
-    op_task_stamp(task, task->arrived_ns);
+    op_task_stamp(task, task->record.arrived_ns);
     task->is_empty = shape.is_empty;
     if (shape.is_empty)
         return ATTND_OK;
@@ -108,14 +103,14 @@ attnd_status op_task_fill(struct op_task *task, const struct op *op, bool needs_
     return ATTND_OK;
 }
 
-static attnd_status op_task_run_check(struct task *base, struct worker *worker)
+static attnd_status op_task_run_check(struct task *base)
 {
     struct op_task *task = CONTAINER_OF(base, struct op_task, task);
-    struct device *device = worker->device;
+    struct device *device = task->queue->worker->device;
 
     if (task->is_empty)
         return ATTND_OK;
-    if (base->sequence_count > 0)
+    if (base->use_count > 0)
         kv_describe(&task->kv);
     TRY(device->ops->prepare(device, &task->work, &base->error));
     device->ops->release(device, &task->work);
@@ -126,7 +121,6 @@ void op_task_make_check(struct op_task *task)
 {
     task->task.run = op_task_run_check;
     task->task.appends = false;
-    task->task.chained = NULL;
     task->task.queue = NULL;
 }
 
@@ -137,46 +131,28 @@ void op_task_free(struct op_task *task)
     for (unsigned i = 0; i < JOB_VIEWS; i++)
         if (task->buffers[i])
             object_unref(&buffer_of(task->buffers[i])->object);
-    for (unsigned i = 0; i < task->task.sequence_count; i++)
-        object_unref(&task->sequences[i]->object);
+    for (unsigned i = 0; i < task->task.use_count; i++)
+        object_unref(&task->uses[i].sequence->object);
     object_unref(&task->queue->object);
     free(task);
 }
 
 void op_task_stamp(struct op_task *task, uint64_t now)
 {
-    task->arrived_ns = now;
+    task->record.arrived_ns = now;
     task->task.deadline_ns = task->timeout_ns ? now + task->timeout_ns : 0;
 }
 
 uint64_t op_task_device_ns(const struct op_task *task)
 {
-    return task->work.profile ? task->work.profile_ns : task->device_ns;
+    return task->work.profile ? task->work.profile_ns : task->record.device_ns;
 }
 
 uint64_t op_task_queued_ns(const struct op_task *task)
 {
-    return task->started_ns > task->arrived_ns ? task->started_ns - task->arrived_ns : 0;
-}
-
-#define USAGES 3
-
-static void op_task_usages(const struct op_task *task, struct usage *usages[USAGES])
-{
-    usages[0] = &task->queue->usage;
-    usages[1] = &task->queue->entry.share->usage;
-    usages[2] = &task->queue->worker->usage;
-}
-
-void op_task_begin(struct op_task *task)
-{
-    struct usage *usages[USAGES];
-
-    task->started_ns = task->device_ns = task->copy_in_ns = task->copy_out_ns = 0;
-    task->batch = 1;
-    op_task_usages(task, usages);
-    for (unsigned i = 0; i < USAGES; i++)
-        counter_add(&usages[i]->in_flight, 1);
+    return task->record.started_ns > task->record.arrived_ns
+               ? task->record.started_ns - task->record.arrived_ns
+               : 0;
 }
 
 static attnd_status op_task_pin(struct op_task *task)
@@ -189,12 +165,12 @@ static attnd_status op_task_pin(struct op_task *task)
         /* A device that pins no memory computes in the client's own. */
         if (extent->access == (ACCESS_READ | ACCESS_WRITE) && task->queue->worker->device->ops->attach)
             task->locks.locks[task->locks.count++] =
-                &buffer_of(task->buffers[i])->holds[task->queue->worker->index].write_lock;
+                &buffer_of(task->buffers[i])->holds[task->queue->worker->device->index].write_lock;
 
         double bytes = type_size(job_view(&task->work.job, i)->type);
         for (size_t axis = 0; axis < ARRAY_SIZE(extent->shape); axis++)
             bytes *= (double)extent->shape[axis];
-        TRY(buffer_pin(buffer_of(task->buffers[i]), task->queue->worker,
+        TRY(buffer_pin(buffer_of(task->buffers[i]), task->queue->worker->device,
                        (uint64_t)MIN(bytes, (double)task->buffers[i]->bytes), &task->work.pinned[i],
                        &task->task.error));
     }
@@ -206,8 +182,8 @@ static void op_task_release_current(struct op_task *task)
     struct device *device = task->queue->worker->device;
 
     if (task->current) {
-        task->copy_in_ns += task->current->copy_in_ns;
-        task->copy_out_ns += task->current->copy_out_ns;
+        task->record.copy_in_ns += task->current->copy_in_ns;
+        task->record.copy_out_ns += task->current->copy_out_ns;
         device->ops->release(device, task->current);
     }
     charge_repay(&task->scratch_bytes);
@@ -255,58 +231,20 @@ bool op_task_advance(struct op_task *task)
     return op_task_prepare_next(task) == ATTND_OK;
 }
 
-attnd_status op_task_board(struct op_task *task, unsigned batch)
+attnd_status op_task_start(struct op_task *task, unsigned batch)
 {
     struct queue *queue = task->queue;
 
     if (task->is_launched)
         return ATTND_OK;
-    TRY(charge_add(&task->scratch_bytes, queue->object.account, RESOURCE_DEVICE_BYTES + queue->worker->index,
-                   task->current->scratch_bytes, &task->task.error));
+    TRY(charge_add(&task->scratch_bytes, queue->object.account,
+                   RESOURCE_DEVICE_BYTES + queue->worker->device->index, task->current->scratch_bytes,
+                   &task->task.error));
     task->is_launched = true;
-    task->batch = batch;
-    if (!task->started_ns)
-        task->started_ns = queue->worker->now;
+    task->record.batch = batch;
+    if (!task->record.started_ns)
+        task->record.started_ns = queue->worker->now;
     return ATTND_OK;
-}
-
-void op_task_bill(struct op_task *task, uint64_t device_ns)
-{
-    struct usage *usages[USAGES];
-
-    task->device_ns += device_ns;
-    scheduler_bill(&task->queue->worker->scheduler, &task->queue->entry, device_ns);
-    op_task_usages(task, usages);
-    for (unsigned i = 0; i < USAGES; i++)
-        counter_add(&usages[i]->device_ns, device_ns);
-}
-
-static void op_task_record(const struct op_task *task)
-{
-    struct worker *worker = task->queue->worker;
-    uint64_t ended_ns = MAX(worker->now, task->arrived_ns), latency_ns = ended_ns - task->arrived_ns;
-    struct usage *usages[USAGES];
-
-    op_task_usages(task, usages);
-    for (unsigned i = 0; i < USAGES; i++) {
-        counter_add(&usages[i]->in_flight, (uint64_t)-1);
-        counter_add(&usages[i]->requests, 1);
-        counter_add(&usages[i]->failed, task_has_failed(&task->task));
-        counter_add(&usages[i]->latency_ns, latency_ns);
-    }
-    counter_add(&worker->latencies[latency_bucket(latency_ns)], 1);
-    trace_record(&worker->trace, &(struct trace_event){
-                                     .client = task->queue->client,
-                                     .kind = task->kind,
-                                     .status = task->task.error.status,
-                                     .batch = task->batch,
-                                     .arrived_ns = task->arrived_ns,
-                                     .started_ns = task->started_ns ? task->started_ns : ended_ns,
-                                     .ended_ns = ended_ns,
-                                     .device_ns = task->device_ns,
-                                     .copy_in_ns = task->copy_in_ns,
-                                     .copy_out_ns = task->copy_out_ns,
-                                 });
 }
 
 void op_task_end(struct op_task *task)
@@ -324,7 +262,7 @@ void op_task_end(struct op_task *task)
     index_tables_clear(&task->tables);
     task->is_captured = task->is_scheduled = false;
 
-    op_task_record(task);
+    usage_end(&task->queue->scope, task->record, task->task.error.status, worker->now);
     if (task->prepared)
         prepared_complete(task->prepared);
     else

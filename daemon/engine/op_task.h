@@ -1,35 +1,32 @@
-/* An op on its way through the engine. The front thread makes and frees it; in between it is a task. */
+/* An op on its way through the engine. The main thread makes and frees it; in between it is a task. */
 #pragma once
 
 #include "daemon/engine/task.h"
+#include "daemon/engine/trace.h"
 #include "daemon/engine/write_lock.h"
 #include "daemon/kv/binding.h"
 
 struct op_task {
     struct task task;
     struct queue *queue;
-    attnd_kind kind;
     bool is_empty;             /* there is nothing to compute, and no work */
     uint64_t timeout_ns;       /* 0: none */
-    struct prepared *prepared; /* if it ends in a lane, not on the front */
+    struct prepared *prepared; /* if it ends in a lane, not on the main thread */
     attnd_buffer *buffers[JOB_VIEWS];
 
     /* One run, on the worker. */
     struct work *current; /* prepared by the device: `work`, or a copy of a page that must come first */
     bool is_scheduled;
-    bool is_launched; /* `current` is */
+    bool is_launched; /* `current` has had a slice */
     bool is_captured; /* its tables have been copied and checked */
     struct write_locks locks;
     struct index_tables tables;
     struct kv_binding kv;
     struct charge scratch_bytes;
-
-    uint64_t arrived_ns, started_ns;
-    uint64_t device_ns, copy_in_ns, copy_out_ns;
-    uint32_t batch;
+    struct trace_event record;
 
     struct work work;
-    struct sequence *sequences[];
+    struct sequence_use uses[]; /* and behind them, kv.caches */
 };
 
 /* NULL if the task is no op. */
@@ -41,8 +38,8 @@ static inline struct op_task *op_task_of(struct task *task)
 /* The queue that an op goes to: its own, its sequences', or else `fallback`. */
 struct queue *op_choose_queue(const struct op *op, struct queue *fallback);
 
-/* Makes a task that holds the op's queue and sequences, and is not yet good for more than carrying a failure
- * to them. NULL without memory. */
+/* Makes a task that holds the op's queue and sequences. Until it is filled, it can only report a failure to
+ * them. NULL without memory. */
 struct op_task *op_task_new(const struct op *op, struct queue *queue);
 
 /* Validates and lowers the op. Without `needs_memory` it can only be checked. */
@@ -62,13 +59,10 @@ uint64_t op_task_queued_ns(const struct op_task *task);
 
 /* The rest run on the worker, in this order. */
 
-void op_task_begin(struct op_task *task);
-
 /* Returns true if `current` needs a slice, and false if the op has succeeded or failed. */
 bool op_task_advance(struct op_task *task);
 
-/* Called before each slice, with the number of works in it, and after it with the op's part of its time. */
-attnd_status op_task_board(struct op_task *task, unsigned batch);
-void op_task_bill(struct op_task *task, uint64_t device_ns);
+/* Called before each slice, with the number of works in it. */
+attnd_status op_task_start(struct op_task *task, unsigned batch);
 
 void op_task_end(struct op_task *task);

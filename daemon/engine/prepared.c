@@ -4,13 +4,12 @@
 #include <string.h>
 
 #include "daemon/engine/queue.h"
-#include "daemon/engine/worker.h"
 #include "os/clock.h"
 #include "proto/op/error.h"
 
 #define WATCH_NS (500 * NS_PER_US)
 
-static attnd_status prepared_close(struct task *release, struct worker *worker)
+static attnd_status prepared_close(struct task *release)
 {
     struct prepared *prepared = CONTAINER_OF(release, struct prepared, object.release);
 
@@ -18,15 +17,16 @@ static attnd_status prepared_close(struct task *release, struct worker *worker)
     list_remove(&prepared->link);
     if (!prepared->is_running)
         return ATTND_OK;
-    worker_cancel(worker, &prepared->task->task);
+    worker_cancel(prepared->task->queue->worker, &prepared->task->task);
     return ATTND_PENDING;
 }
 
-static bool prepared_let_go(struct object *object)
+static bool prepared_begin_release(struct object *object)
 {
     struct prepared *prepared = CONTAINER_OF(object, struct prepared, object);
 
-    return prepared->is_closing || object_post_release(object, prepared->task->queue->worker, prepared_close);
+    return prepared->is_closing ||
+           object_post_release(object, prepared->task->queue->worker->device, prepared_close);
 }
 
 static void prepared_free(struct object *object)
@@ -41,24 +41,25 @@ static void prepared_free(struct object *object)
 attnd_status prepared_new(struct op_task *task, struct buffer *lane_buffer, struct prepared **prepared,
                           attnd_error *error)
 {
-    static const struct object_type type = {prepared_let_go, prepared_free};
+    static const struct object_type type = {prepared_begin_release, prepared_free};
     struct object *queue = &task->queue->object;
     struct prepared *made;
 
     if (lane_buffer->wire.kind != BUFFER_HOST || lane_buffer->wire.bytes < sizeof(struct lane))
         return error_set(error, ATTND_INVALID, "buffer: a lane needs a host buffer of at least %zu bytes",
                          sizeof(struct lane));
-    TRY(object_new(queue->engine, queue->account, &type, sizeof *made, (void **)&made, error));
+    TRY(object_new(queue->registry, queue->account, &type, sizeof *made, (void **)&made, error));
     made->task = task;
     made->lane_buffer = lane_buffer;
     made->lane = (struct lane *)(void *)lane_buffer->wire.data;
     made->run = atomic_load(&made->lane->requested);
     if (!task->is_empty)
-        made->pristine = task->work;
+        made->initial = task->work;
     list_init(&made->link);
     object_ref(&lane_buffer->object);
     task->prepared = made;
-    task->task.chained = NULL;
+    for (unsigned i = 0; i < task->task.use_count; i++)
+        task->uses[i].is_chained = false;
     atomic_store(&made->lane->watched, 0);
     atomic_store(&made->lane->completed, made->run);
     *prepared = made;
@@ -84,7 +85,7 @@ static bool prepared_start_if_asked(struct prepared *prepared, uint64_t now)
         return false;
     prepared->run = requested;
     prepared->is_running = true;
-    task->work = prepared->pristine;
+    task->work = prepared->initial;
     task->task.error.status = ATTND_OK;
     op_task_stamp(task, now);
     queue_add(task->queue, &task->task);
@@ -121,7 +122,7 @@ void prepared_complete(struct prepared *prepared)
         prepared_watch(prepared);
 
     lane->status = task->task.error.status;
-    lane->batch = task->batch;
+    lane->batch = task->record.batch;
     lane->queued_ns = op_task_queued_ns(task);
     lane->device_ns = op_task_device_ns(task);
     if (task_has_failed(&task->task))

@@ -1,4 +1,4 @@
-/* A prepared op is validated once and then run whenever its client says so through a lane. The front thread
+/* A prepared op is validated once and then run whenever its client says so through a lane. The main thread
  * makes and frees it, and sees none of its runs; in between it is the worker's.
  *
  * The worker watches a lane by spinning, and only for a short while after its last run, so that an idle
@@ -7,6 +7,7 @@
 
 #include "daemon/engine/buffer.h"
 #include "daemon/engine/op_task.h"
+#include "daemon/engine/worker.h"
 #include "proto/wire/lane.h"
 
 struct prepared {
@@ -14,7 +15,7 @@ struct prepared {
     struct op_task *task;
     struct buffer *lane_buffer;
     struct lane *lane;
-    struct work pristine; /* each run starts from a copy */
+    struct work initial; /* each run starts from a copy */
 
     /* The worker's. */
     struct list link; /* in its lanes, while watched */

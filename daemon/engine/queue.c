@@ -3,24 +3,23 @@
 #include <stdlib.h>
 
 #include "daemon/engine/op_task.h"
-#include "daemon/engine/sequence.h"
 #include "daemon/engine/worker.h"
 #include "os/clock.h"
 #include "proto/op/error.h"
 
-static attnd_status queue_be_forgotten(struct task *release, struct worker *worker)
+static attnd_status queue_unschedule(struct task *release)
 {
     struct queue *queue = CONTAINER_OF(release, struct queue, object.release);
 
-    scheduler_forget(&worker->scheduler, &queue->entry);
+    scheduler_forget(&queue->worker->scheduler, &queue->entry);
     return ATTND_OK;
 }
 
-static bool queue_let_go(struct object *object)
+static bool queue_begin_release(struct object *object)
 {
     struct queue *queue = CONTAINER_OF(object, struct queue, object);
 
-    return !queue->entry.has_entered || object_post_release(object, queue->worker, queue_be_forgotten);
+    return !queue->entry.has_entered || object_post_release(object, queue->worker->device, queue_unschedule);
 }
 
 static void queue_free(struct object *object)
@@ -31,21 +30,24 @@ static void queue_free(struct object *object)
     free(queue);
 }
 
-attnd_status queue_new(struct worker *worker, struct account *account, bool is_interactive,
-                       const struct client_label *client, struct queue **queue, attnd_error *error)
+attnd_status queue_new(struct object_registry *registry, struct worker *worker, struct account *account,
+                       bool is_interactive, const struct client_label *client, struct queue **queue,
+                       attnd_error *error)
 {
-    static const struct object_type type = {queue_let_go, queue_free};
+    static const struct object_type type = {queue_begin_release, queue_free};
     struct queue *made;
 
-    TRY(object_new(worker->engine, account, &type, sizeof *made, (void **)&made, error));
+    TRY(object_new(registry, account, &type, sizeof *made, (void **)&made, error));
     made->wire.id = made->object.id;
     made->worker = worker;
     made->entry = (struct scheduler_entry){
         .id = made->object.id,
         .account = account,
-        .share = &account->shares[worker->index],
+        .share = &account->shares[worker->device->index],
         .is_interactive = is_interactive,
     };
+    made->scope =
+        (struct usage_scope){{&made->usage, &made->entry.share->usage, &worker->usage.ops}, &worker->usage};
     made->client = *client;
     list_init(&made->tasks);
     list_init(&made->link);
@@ -58,39 +60,6 @@ attnd_status queue_new(struct worker *worker, struct account *account, bool is_i
 struct op_task *queue_op(const struct queue *queue)
 {
     return CONTAINER_OF(queue->tasks.next, struct op_task, task.link);
-}
-
-static void task_doom(struct task *task)
-{
-    if (!task_has_failed(task))
-        error_set(
-            &task->error, ATTND_DEPENDENCY,
-            "sequences: an append ahead of this request failed; wait for what is in flight, then retry it");
-}
-
-/* Whatever waits behind a failed append would see a sequence that lacks tokens, so it fails too. */
-static void queue_doom_followers(struct queue *queue, struct task *failed)
-{
-    for (unsigned i = 0; i < failed->sequence_count; i++)
-        failed->sequences[i]->is_broken = failed->sequences[i]->is_marked = true;
-    for (struct task *task = failed; (task = list_next(&queue->tasks, task, struct task, link));)
-        for (unsigned i = 0; i < task->sequence_count; i++)
-            if (task->sequences[i]->is_marked)
-                task_doom(task);
-    for (unsigned i = 0; i < failed->sequence_count; i++)
-        failed->sequences[i]->is_marked = false;
-}
-
-/* A follower may still have been in the socket when the append failed. It then comes marked as chained, and
- * the first task that is not shows that the client has seen the failure. */
-static void task_check_chain(struct task *task)
-{
-    for (unsigned i = 0; i < task->sequence_count; i++) {
-        if (!task->chained || !task->chained[i])
-            task->sequences[i]->is_broken = false;
-        else if (task->sequences[i]->is_broken)
-            task_doom(task);
-    }
 }
 
 static bool task_should_end(struct task *task, uint64_t now)
@@ -109,7 +78,7 @@ static void queue_end_task(struct queue *queue, struct task *task)
     struct op_task *op = op_task_of(task);
 
     if (task->appends && task_has_failed(task))
-        queue_doom_followers(queue, task);
+        sequence_fail_dependants(&queue->tasks, task);
     list_remove(&task->link);
     if (list_is_empty(&queue->tasks))
         list_remove(&queue->link);
@@ -143,7 +112,7 @@ static void queue_advance(struct queue *queue)
             return;
         if (!task_should_end(task, worker->now)) {
             if (!op) {
-                task->run(task, worker);
+                task->run(task);
             } else if (op_task_advance(op)) {
                 op->is_scheduled = true;
                 scheduler_enter(&worker->scheduler, queue_entry(queue, op));
@@ -162,8 +131,8 @@ void queue_add(struct queue *queue, struct task *task)
         list_append(&worker->queues, &queue->link);
     list_append(&queue->tasks, &task->link);
     if (op_task_of(task))
-        op_task_begin(op_task_of(task));
-    task_check_chain(task);
+        usage_begin(&queue->scope, &op_task_of(task)->record);
+    sequence_check_chain(task);
     if (task->deadline_ns)
         worker->sweep_at = MIN(worker->sweep_at, task->deadline_ns);
     if (task_should_end(task, worker->now))
@@ -171,11 +140,13 @@ void queue_add(struct queue *queue, struct task *task)
     queue_advance(queue);
 }
 
-void queue_resume(struct queue *queue)
+void queue_resume(struct queue *queue, uint64_t device_ns)
 {
     struct op_task *op = queue_op(queue);
     struct task *task = &op->task;
 
+    scheduler_bill(&queue->worker->scheduler, &queue->entry, device_ns);
+    usage_bill(&queue->scope, &op->record, device_ns);
     if (op_task_advance(op) && !task_should_end(task, queue->worker->now)) {
         scheduler_return(&queue->worker->scheduler, queue_entry(queue, op));
         if (task->deadline_ns)

@@ -2,13 +2,13 @@
  * the worker of its queue. */
 #pragma once
 
-#include "daemon/engine/queue.h"
+#include "daemon/engine/object.h"
 #include "daemon/kv/cache.h"
 
 struct sequence {
     struct object object;
     attnd_sequence wire;
-    struct queue *queue;
+    struct object *queue; /* that it belongs to */
     struct kv_cache cache;
 
     /* The worker's. */
@@ -23,5 +23,15 @@ static inline struct sequence *sequence_of(attnd_sequence *wire)
 }
 
 /* `shape` must be valid. */
-attnd_status sequence_new(struct queue *queue, const struct sequence_shape *shape, struct sequence **sequence,
-                          attnd_error *error);
+attnd_status sequence_new(struct object *queue, struct device *device, const struct sequence_shape *shape,
+                          struct sequence **sequence, attnd_error *error);
+
+/* The rest run on the worker. */
+
+/* Whatever waits behind a failed append would see a sequence that lacks tokens, so it fails too. `tasks` is
+ * the list that `failed` is in. */
+void sequence_fail_dependants(struct list *tasks, struct task *failed);
+
+/* A dependant may still have been in the socket when the append failed. It then comes marked as chained, and
+ * fails here. The first task that is not so marked shows that the client has seen the failure. */
+void sequence_check_chain(struct task *task);

@@ -1,5 +1,5 @@
-/* A task is anything that the front thread asks of a worker. The front fills it and posts it; from then until
- * `finish` is called, back on the front thread, it is the worker's, and the front may only cancel it. */
+/* A task is anything that the main thread asks of another. The main thread fills it and posts it; from then
+ * until `finish` is called, back on the main thread, that thread may only cancel it. */
 #pragma once
 
 #include <stdatomic.h>
@@ -7,21 +7,23 @@
 #include "base/list.h"
 #include "proto/op/attnd_op.h"
 
-struct worker;
+struct sequence_use {
+    struct sequence *sequence;
+    bool is_chained; /* the client did not know yet how its last append to the sequence went */
+};
 
 struct task {
     struct list link;
     struct queue *queue; /* where it waits its turn; NULL: it runs as soon as it arrives */
 
-    /* On the worker; NULL in an op_task. ATTND_PENDING means that it will call worker_finish() later. */
-    attnd_status (*run)(struct task *task, struct worker *worker);
+    /* NULL in an op_task. ATTND_PENDING means that it will call worker_finish() later. */
+    attnd_status (*run)(struct task *task);
     void (*finish)(struct task *task);
     void *context; /* for `finish` */
 
-    /* If an append to one of these fails ahead of it, so does the task. */
-    struct sequence **sequences;
-    const bool *chained; /* for each: the client did not know yet how its last append went. NULL: it did */
-    unsigned sequence_count;
+    /* If an append to one of these sequences fails ahead of it, so does the task. */
+    struct sequence_use *uses;
+    unsigned use_count;
     bool appends;
 
     atomic_bool cancelled;

@@ -5,16 +5,15 @@
 #include <semaphore.h>
 #include <stdlib.h>
 
-#include "daemon/engine/flight.h"
 #include "daemon/engine/prepared.h"
 #include "daemon/engine/queue.h"
 #include "daemon/engine/self_test.h"
 #include "os/clock.h"
 #include "proto/op/error.h"
 
-/* A slice younger than this is polled in a spin. An older one can spare the length of a nap. */
+/* A slice younger than this is polled in a spin. An older one is polled between short sleeps. */
 #define SPIN_NS (2 * NS_PER_MS)
-#define NAP_NS (50 * NS_PER_US)
+#define POLL_INTERVAL_NS (50 * NS_PER_US)
 
 /* A spinning worker offers its core this often, in case a client that it waits for needs it. */
 #define SPINS_PER_YIELD 64
@@ -41,15 +40,20 @@ void worker_note_error(struct worker *worker, const attnd_error *error)
     atomic_store(&worker->is_lost, true);
 }
 
-attnd_status worker_check_health(struct worker *worker, attnd_error *error)
+static attnd_status worker_report_hang(const struct worker *worker, attnd_error *error)
 {
-    const struct engine *engine = worker->engine;
-    uint64_t since = counter_get(&worker->awake_since);
+    return error_set(error, ATTND_DEVICE, "%s hangs: it has not answered for %g s (--hang-timeout)",
+                     worker->device->info.name, (double)worker->hang_ns / NS_PER_S);
+}
+
+attnd_status worker_check_health(struct worker *worker, uint64_t since_ns, uint64_t now, attnd_error *error)
+{
+    uint64_t awake_since = counter_get(&worker->awake_since);
 
     if (worker_is_lost(worker))
         return error_set(error, ATTND_DEVICE, "%s", worker->loss.message);
-    if (since && engine->checked_ns > MAX(since, engine->watching_since_ns) + engine->hang_ns)
-        return flight_report_hang(worker, error);
+    if (awake_since && now > MAX(awake_since, since_ns) + worker->hang_ns)
+        return worker_report_hang(worker, error);
     return ATTND_OK;
 }
 
@@ -57,6 +61,109 @@ void worker_finish(struct worker *worker, struct task *task)
 {
     worker_note_error(worker, &task->error);
     list_append(&worker->finished, &task->link);
+}
+
+static void worker_share_time(struct worker *worker)
+{
+    uint64_t elapsed = worker->now - worker->billed_until;
+
+    worker->billed_until = worker->now;
+    list_for_each (struct dispatch, dispatch, &worker->in_flight, link)
+        dispatch->device_ns += elapsed / worker->in_flight_count;
+}
+
+static enum capacity worker_capacity(const struct worker *worker)
+{
+    unsigned urgent = 0;
+
+    list_for_each (struct dispatch, dispatch, &worker->in_flight, link)
+        urgent += dispatch->slice.urgent;
+    return scheduler_capacity(&worker->scheduler, worker->in_flight_count, urgent);
+}
+
+/* Drops the works that cannot start after all. */
+static void dispatch_start(struct dispatch *dispatch)
+{
+    struct slice *slice = &dispatch->slice;
+    unsigned count = slice->count;
+
+    slice->count = 0;
+    for (unsigned i = 0; i < count; i++) {
+        struct queue *queue = CONTAINER_OF(dispatch->entries[i], struct queue, entry);
+
+        if (op_task_start(queue_op(queue), count) == ATTND_OK) {
+            dispatch->entries[slice->count] = &queue->entry;
+            slice->works[slice->count++] = slice->works[i];
+        } else {
+            queue_resume(queue, 0);
+        }
+    }
+}
+
+static bool worker_launch(struct worker *worker)
+{
+    struct dispatch *dispatch = list_first(&worker->free, struct dispatch, link);
+
+    if (!dispatch || !scheduler_pick(&worker->scheduler, worker_capacity(worker), worker->now,
+                                     &dispatch->slice, dispatch->entries))
+        return false;
+
+    worker->now = clock_ns();
+    dispatch_start(dispatch);
+    if (dispatch->slice.count == 0 || worker_is_lost(worker))
+        return true;
+    worker_share_time(worker);
+    dispatch->launched_ns = worker->now;
+    dispatch->device_ns = 0;
+    list_remove(&dispatch->link);
+    list_append(&worker->in_flight, &dispatch->link);
+    worker->in_flight_count++;
+    counter_add(&worker->usage.launches, 1);
+    worker->device->ops->launch(worker->device, &dispatch->slice);
+    return true;
+}
+
+/* Works that shared a slice pay in proportion to their estimated costs. */
+static void dispatch_complete(struct worker *worker, struct dispatch *dispatch)
+{
+    const struct slice *slice = &dispatch->slice;
+    double total_cost = 0;
+
+    worker_share_time(worker);
+    list_remove(&dispatch->link);
+    list_append(&worker->free, &dispatch->link);
+    worker->in_flight_count--;
+
+    for (unsigned i = 0; i < slice->count; i++) {
+        total_cost += (double)slice->works[i]->cost_ns + 1;
+        worker_note_error(worker, &slice->works[i]->error);
+    }
+    for (unsigned i = 0; i < slice->count && !worker_is_lost(worker); i++) {
+        double part = ((double)slice->works[i]->cost_ns + 1) / total_cost;
+
+        queue_resume(CONTAINER_OF(dispatch->entries[i], struct queue, entry),
+                     (uint64_t)((double)dispatch->device_ns * part));
+    }
+}
+
+static bool worker_reap(struct worker *worker)
+{
+    bool any = false;
+
+    list_for_each_safe (struct dispatch, dispatch, &worker->in_flight, link) {
+        if (worker_is_lost(worker))
+            break;
+        if (worker->device->ops->reap(worker->device, &dispatch->slice)) {
+            dispatch_complete(worker, dispatch);
+            any = true;
+        } else if (worker->now - dispatch->launched_ns > worker->hang_ns) {
+            attnd_error hang = ATTND_ERROR_INIT;
+
+            worker_report_hang(worker, &hang);
+            worker_note_error(worker, &hang);
+        }
+    }
+    return any;
 }
 
 static bool worker_take_tasks(struct worker *worker)
@@ -72,7 +179,7 @@ static bool worker_take_tasks(struct worker *worker)
         list_remove(&task->link);
         if (task->queue)
             queue_add(task->queue, task);
-        else if (task->run(task, worker) != ATTND_PENDING)
+        else if (task->run(task) != ATTND_PENDING)
             worker_finish(worker, task);
     }
     return true;
@@ -94,7 +201,7 @@ static void worker_sweep(struct worker *worker)
 static void worker_return_finished(struct worker *worker)
 {
     if (!list_is_empty(&worker->finished))
-        engine_return(worker->engine, &worker->finished);
+        mailbox_post_all(worker->outbox, &worker->finished);
 }
 
 /* Returns whether anything happened. Results leave before a launch, which on the CPU takes as long as the
@@ -104,13 +211,13 @@ static bool worker_turn(struct worker *worker)
     worker->now = clock_ns();
     counter_set(&worker->awake_since, worker->now);
 
-    bool busy = flights_reap(worker);
+    bool busy = worker_reap(worker);
     worker_return_finished(worker);
     busy |= worker_take_tasks(worker);
     busy |= prepared_poll_lanes(worker);
     worker_sweep(worker);
     worker_return_finished(worker);
-    return (!worker_is_lost(worker) && flights_launch(worker)) || busy;
+    return (!worker_is_lost(worker) && worker_launch(worker)) || busy;
 }
 
 static void worker_sleep(struct worker *worker, uint64_t until_ns)
@@ -120,11 +227,13 @@ static void worker_sleep(struct worker *worker, uint64_t until_ns)
 }
 
 /* Whether something is due sooner than a sleeping thread could wake for it. */
-static bool worker_expects_news(const struct worker *worker)
+static bool worker_should_spin(const struct worker *worker)
 {
-    bool is_holding_back = worker->flying_count == 0 && !list_is_empty(&worker->scheduler.ready);
-
-    return is_holding_back || !list_is_empty(&worker->lanes) || flights_youngest_age(worker) < SPIN_NS;
+    if (!list_is_empty(&worker->lanes))
+        return true;
+    if (worker->in_flight_count == 0)
+        return !list_is_empty(&worker->scheduler.ready);
+    return worker->now - CONTAINER_OF(worker->in_flight.prev, struct dispatch, link)->launched_ns < SPIN_NS;
 }
 
 static void worker_loop(struct worker *worker)
@@ -132,15 +241,15 @@ static void worker_loop(struct worker *worker)
     uint64_t trim_at = 0;
     unsigned spins = 0;
 
-    while (!worker_is_lost(worker) && !atomic_load(&worker->engine->is_stopping)) {
+    while (!worker_is_lost(worker) && !atomic_load(&worker->is_stopping)) {
         if (worker_turn(worker)) {
             trim_at = worker->now + TRIM_AFTER_NS;
-        } else if (worker_expects_news(worker)) {
+        } else if (worker_should_spin(worker)) {
             if (++spins % SPINS_PER_YIELD == 0)
                 sched_yield();
             clock_relax();
-        } else if (worker->flying_count > 0) {
-            worker_sleep(worker, worker->now + NAP_NS);
+        } else if (worker->in_flight_count > 0) {
+            worker_sleep(worker, worker->now + POLL_INTERVAL_NS);
         } else if (worker->now < trim_at) {
             worker_sleep(worker, trim_at);
         } else {
@@ -150,27 +259,24 @@ static void worker_loop(struct worker *worker)
     }
 }
 
-/* Lives on the front's stack until `done` is posted. */
+/* Lives on the main thread's stack until `done` is posted. */
 struct startup {
     struct worker *worker;
-    enum device_backend backend;
-    unsigned ordinal;
-    const struct device_options *options;
+    const struct worker_setup *setup;
     attnd_error error;
     sem_t done;
 };
 
-static attnd_status worker_open_device(struct worker *worker, struct startup *startup)
+static attnd_status worker_open_device(struct worker *worker, const struct worker_setup *setup,
+                                       attnd_error *error)
 {
-    attnd_error *error = &startup->error;
+    TRY(setup->backend == BACKEND_CPU
+            ? cpu_device_open(setup->options, &worker->device, error)
+            : gpu_device_open(setup->backend, setup->ordinal, setup->options, &worker->device, error));
 
-    TRY(startup->backend == BACKEND_CPU
-            ? cpu_device_open(startup->options, &worker->device, error)
-            : gpu_device_open(startup->backend, startup->ordinal, startup->options, &worker->device, error));
+    worker->device->index = setup->index;
 
-    worker->device->index = worker->index;
-
-    attnd_status status = self_test_run(worker->device, worker->engine->hang_ns, error);
+    attnd_status status = self_test_run(worker->device, worker->hang_ns, error);
     if (status != ATTND_OK && status != ATTND_DEVICE)
         worker->device->ops->close(worker->device);
     if (status == ATTND_OK)
@@ -185,48 +291,50 @@ static void *worker_main(void *context)
 
     pthread_setname_np(pthread_self(), "attnd-worker");
 
-    attnd_status status = worker_open_device(worker, startup);
+    attnd_status status = worker_open_device(worker, startup->setup, &startup->error);
     sem_post(&startup->done);
     if (status != ATTND_OK)
         return NULL;
 
     worker_loop(worker);
     if (worker_is_lost(worker))
-        engine_return(worker->engine, &worker->finished);
+        mailbox_post_all(worker->outbox, &worker->finished);
     else
         worker->device->ops->close(worker->device);
     return NULL;
 }
 
-static void worker_init(struct worker *worker, struct engine *engine)
+static void worker_init(struct worker *worker, const struct worker_setup *setup)
 {
-    worker->engine = engine;
-    worker->index = engine->worker_count;
+    worker->outbox = setup->outbox;
+    worker->hang_ns = setup->hang_ns;
     worker->sweep_at = CLOCK_NEVER;
     mailbox_init(&worker->inbox);
-    pthread_mutex_init(&worker->trace.lock, NULL);
+    pthread_mutex_init(&worker->usage.trace.lock, NULL);
     list_init(&worker->queues);
     list_init(&worker->lanes);
     list_init(&worker->finished);
-    flights_init(worker);
+    list_init(&worker->in_flight);
+    list_init(&worker->free);
+    for (size_t i = 0; i < ARRAY_SIZE(worker->dispatches); i++)
+        list_append(&worker->free, &worker->dispatches[i].link);
 }
 
 static void worker_destroy(struct worker *worker)
 {
-    pthread_mutex_destroy(&worker->trace.lock);
+    pthread_mutex_destroy(&worker->usage.trace.lock);
     mailbox_destroy(&worker->inbox);
     free(worker);
 }
 
-attnd_status worker_new(struct engine *engine, enum device_backend backend, unsigned ordinal,
-                        const struct device_options *options, struct worker **worker, attnd_error *error)
+attnd_status worker_new(const struct worker_setup *setup, struct worker **worker, attnd_error *error)
 {
     struct worker *made = calloc(1, sizeof *made);
-    struct startup startup = {made, backend, ordinal, options, .error = ATTND_ERROR_INIT};
+    struct startup startup = {made, setup, .error = ATTND_ERROR_INIT};
 
     if (!made)
         return error_no_memory(error);
-    worker_init(made, engine);
+    worker_init(made, setup);
     sem_init(&startup.done, 0, 0);
     errno = pthread_create(&made->thread, NULL, worker_main, &startup);
     if (errno) {
@@ -249,6 +357,7 @@ attnd_status worker_new(struct engine *engine, enum device_backend backend, unsi
 
 void worker_free(struct worker *worker)
 {
+    atomic_store(&worker->is_stopping, true);
     mailbox_post_all(&worker->inbox, NULL);
     pthread_join(worker->thread, NULL);
     worker_destroy(worker);

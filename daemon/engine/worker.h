@@ -1,29 +1,38 @@
-/* A worker is the thread that owns one device: its context, its memory and what runs on it. The front thread
- * may call the first group of functions, and read the device's info, the counters and the trace. */
+/* A worker is the thread that owns one device: its context, its memory and what runs on it. The main thread
+ * may call the first group of functions, and read the device's info and the usage. */
 #pragma once
 
-#include "daemon/engine/engine.h"
-#include "daemon/engine/flight.h"
+#include "daemon/engine/mailbox.h"
 #include "daemon/engine/scheduler.h"
-#include "daemon/engine/trace.h"
+#include "daemon/engine/task.h"
+#include "daemon/engine/usage.h"
+
+/* A slice on the device, with the queues that wait for it. */
+struct dispatch {
+    struct list link;
+    struct slice slice;
+    struct scheduler_entry *entries[SLICE_MAX_WORKS];
+    uint64_t launched_ns;
+    uint64_t device_ns; /* its share of the time since: slices in flight together split it evenly */
+};
 
 struct worker {
-    struct engine *engine;
-    unsigned index;
     struct device *device;
     pthread_t thread;
-    struct mailbox inbox;
-    unsigned queue_count; /* the front's */
+    struct mailbox inbox, *outbox;
+    uint64_t hang_ns;
+    atomic_bool is_stopping;
+    unsigned queue_count; /* the main thread's */
 
     uint64_t now; /* as of this turn of the loop */
     struct scheduler scheduler;
-    struct list queues;   /* that have tasks */
-    struct list lanes;    /* prepared ops that it watches */
-    struct list finished; /* tasks to return, once it has stopped touching what they keep alive */
-    struct list flying, grounded;
-    unsigned flying_count;
+    struct list queues;          /* that have tasks */
+    struct list lanes;           /* prepared ops that it watches */
+    struct list finished;        /* tasks to return, once it has stopped touching what they keep alive */
+    struct list in_flight, free; /* of dispatches */
+    unsigned in_flight_count;
     uint64_t billed_until;
-    struct flight flights[FLIGHTS_MAX];
+    struct dispatch dispatches[GPU_DEPTH + 1];
     uint64_t sweep_at; /* the earliest deadline */
     atomic_bool has_cancellations;
 
@@ -31,17 +40,22 @@ struct worker {
     atomic_bool is_lost;
     attnd_error loss; /* written before is_lost */
 
-    struct usage usage;
-    counter launches;
-    counter latencies[LATENCY_BUCKETS];
-    struct trace trace;
+    struct device_usage usage;
 };
 
-/* Returns once the device has passed its check, or has failed to start. */
-attnd_status worker_new(struct engine *engine, enum device_backend backend, unsigned ordinal,
-                        const struct device_options *options, struct worker **worker, attnd_error *error);
+struct worker_setup {
+    enum device_backend backend;
+    unsigned ordinal;
+    const struct device_options *options;
+    unsigned index;         /* for the device */
+    struct mailbox *outbox; /* where finished tasks go */
+    uint64_t hang_ns;       /* a slice or a driver call that takes longer has hung */
+};
 
-/* The engine must be stopping. */
+/* Returns once the device has passed its self-test, or has failed to start. */
+attnd_status worker_new(const struct worker_setup *setup, struct worker **worker, attnd_error *error);
+
+/* Closes the device. No task may be left. */
 void worker_free(struct worker *worker);
 
 void worker_post(struct worker *worker, struct task *task);
@@ -49,11 +63,12 @@ void worker_post(struct worker *worker, struct task *task);
 /* The task still comes back, having failed or not. */
 void worker_cancel(struct worker *worker, struct task *task);
 
-attnd_status worker_check_health(struct worker *worker, attnd_error *error);
+/* Fails if the device is lost, or the thread is stuck. Time before `since_ns` does not count. */
+attnd_status worker_check_health(struct worker *worker, uint64_t since_ns, uint64_t now, attnd_error *error);
 
 /* The rest run on the worker. */
 
-/* Sends a task back to the front. */
+/* Sends a task back to the main thread. */
 void worker_finish(struct worker *worker, struct task *task);
 
 /* If the error says that the device is lost, the worker stops for good. */

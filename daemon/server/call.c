@@ -46,7 +46,7 @@ static void on_op_finished(struct task *task)
 
     if (task_has_failed(task))
         call->task.error = task->error;
-    call->results.batch = call->op->batch;
+    call->results.batch = call->op->record.batch;
     call->results.queued_ns = op_task_queued_ns(call->op);
     call->results.device_ns = op_task_device_ns(call->op);
     call_end(call);
@@ -127,7 +127,7 @@ void call_start(struct call *call, size_t length, struct packet_handles *fds)
 }
 
 attnd_status call_post(struct call *call, struct worker *worker, struct queue *queue,
-                       attnd_status (*run)(struct task *task, struct worker *worker))
+                       attnd_status (*run)(struct task *task))
 {
     call->worker = worker;
     call->task.queue = queue;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "daemon/engine/op_task.h"
+#include "daemon/engine/queue.h"
 #include "daemon/server/peer.h"
 
 #define CALL_MAX_HELD 2
@@ -24,6 +25,7 @@ struct call {
 
     struct object *held[CALL_MAX_HELD]; /* references, dropped when it ends */
     struct sequence *sequence;          /* that it acts on, or forks */
+    struct sequence_use use;            /* of `sequence`, by `task` */
     struct object *made;                /* gets a handle if the call succeeds */
     enum handle_kind made_kind;
 
@@ -48,7 +50,7 @@ void call_start(struct call *call, size_t length, struct packet_handles *fds);
 
 /* Posts the call's task, to run in its turn on `queue` or, with NULL, as soon as it reaches the worker. */
 attnd_status call_post(struct call *call, struct worker *worker, struct queue *queue,
-                       attnd_status (*run)(struct task *task, struct worker *worker));
+                       attnd_status (*run)(struct task *task));
 
 /* Posts the call's op. */
 attnd_status call_post_op(struct call *call);

@@ -17,6 +17,6 @@ server_library = static_library(
     'verbs_op.c',
     'verbs_sequence.c',
   ),
-  dependencies: [engine, libuv],
+  dependencies: [engine, libuv, proto],
 )
-server = declare_dependency(link_with: server_library, dependencies: [engine, libuv])
+server = declare_dependency(link_with: server_library, dependencies: [engine, libuv, proto])

@@ -2,6 +2,7 @@
  * last call has come back. */
 #pragma once
 
+#include "daemon/engine/queue.h"
 #include "daemon/server/handles.h"
 #include "daemon/server/server.h"
 #include "daemon/server/user.h"

@@ -103,13 +103,14 @@ static void usage_add(struct usage *sum, const struct usage *usage)
     counter_add(&sum->in_flight, counter_get(&usage->in_flight));
 }
 
-static void put_device_status(struct wire_writer *writer, const struct worker *worker)
+static void put_device_status(struct wire_writer *writer, const struct engine *engine,
+                              const struct worker *worker)
 {
     put_device(writer, worker, USAGE_ENTRIES + 4);
-    put_usage(writer, &worker->usage);
+    put_usage(writer, &worker->usage.ops);
     wire_put_u64_entry(writer, "used_bytes",
-                       counter_get(&worker->engine->total.used[RESOURCE_DEVICE_BYTES + worker->index]));
-    wire_put_u64_entry(writer, "launches", counter_get(&worker->launches));
+                       counter_get(&engine->total.used[RESOURCE_DEVICE_BYTES + worker->device->index]));
+    wire_put_u64_entry(writer, "launches", counter_get(&worker->usage.launches));
     wire_put_string(writer, "latency_bounds_ns");
     wire_put_array(writer, LATENCY_BUCKETS - 1);
     for (unsigned i = 0; i < LATENCY_BUCKETS - 1; i++)
@@ -117,7 +118,7 @@ static void put_device_status(struct wire_writer *writer, const struct worker *w
     wire_put_string(writer, "latency_counts");
     wire_put_array(writer, LATENCY_BUCKETS);
     for (unsigned i = 0; i < LATENCY_BUCKETS; i++)
-        wire_put_u64(writer, counter_get(&worker->latencies[i]));
+        wire_put_u64(writer, counter_get(&worker->usage.latencies[i]));
 }
 
 static void put_user(struct wire_writer *writer, const struct account *account)
@@ -204,7 +205,7 @@ void report_status(struct wire_writer *writer, const struct peer *peer)
     wire_put_string(writer, "devices");
     wire_put_array(writer, server->engine->worker_count);
     for (unsigned i = 0; i < server->engine->worker_count; i++)
-        put_device_status(writer, server->engine->workers[i]);
+        put_device_status(writer, server->engine, server->engine->workers[i]);
     wire_put_string(writer, "users");
     wire_put_array(writer, users);
     list_for_each (struct user, user, &server->users, link)
@@ -256,7 +257,7 @@ attnd_status report_trace(struct wire_writer *writer, const struct peer *peer, a
         wire_put_map(writer, 2);
         wire_put_string_entry(writer, "name", engine->workers[i]->device->info.name);
         wire_put_string(writer, "events");
-        put_events(writer, peer, events, trace_read(&engine->workers[i]->trace, events));
+        put_events(writer, peer, events, trace_read(&engine->workers[i]->usage.trace, events));
     }
     return ATTND_OK;
 }

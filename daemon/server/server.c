@@ -40,7 +40,7 @@ static void server_check_health(struct server *server)
 
 static bool server_is_idle(const struct server *server)
 {
-    return list_is_empty(&server->peers) && server->engine->objects == 0;
+    return list_is_empty(&server->peers) && server->engine->objects.count == 0;
 }
 
 static void on_idle_timeout(uv_timer_t *timer);
@@ -230,8 +230,8 @@ attnd_status server_init(struct server *server, attnd_error *error)
     list_init(&server->peers);
     server->started_ns = clock_ns();
     server->resolver.find = peer_resolve;
-    server->engine->notify = notify_server;
-    server->engine->context = server;
+    server->engine->finished.notify = notify_server;
+    server->engine->finished.context = server;
     server_apply_policy(server);
     TRY(wire_parser_init(&server->parser, error));
 

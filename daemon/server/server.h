@@ -1,11 +1,10 @@
-/* The server is the libuv loop that speaks to clients: the engine's front thread. It never calls a GPU
+/* The server is the libuv loop that speaks to clients: the main thread. It never calls a GPU
  * runtime and never blocks. */
 #pragma once
 
 #include <uv.h>
 
 #include "daemon/engine/engine.h"
-#include "daemon/engine/worker.h"
 #include "daemon/server/policy.h"
 #include "os/listener.h"
 #include "proto/wire/codec.h"

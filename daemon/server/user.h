@@ -2,6 +2,7 @@
  * long as the server, though it may come to stand for another uid. */
 #pragma once
 
+#include "daemon/engine/engine.h"
 #include "daemon/engine/sequence.h"
 #include "daemon/server/closer.h"
 #include "daemon/server/policy.h"

@@ -18,9 +18,10 @@ static attnd_status verb_queue_new(struct call *call, attnd_error *error)
         return error_set(error, ATTND_DENIED,
                          "priority: this user may not use interactive; attnd's --user-interactive allows it");
     TRY(engine_find_device(peer->server->engine, "device", call->arguments.device, &worker, error));
-    TRY(queue_new(worker, peer->user->account, is_interactive, &peer->label, &queue, error));
+    TRY(queue_new(&peer->server->engine->objects, worker, peer->user->account, is_interactive, &peer->label,
+                  &queue, error));
     call_set_made(call, HANDLE_QUEUE, &queue->object);
-    call->results.device = worker->index;
+    call->results.device = worker->device->index;
     return ATTND_OK;
 }
 
@@ -38,9 +39,9 @@ static attnd_status verb_hello(struct call *call, attnd_error *error)
     return verb_queue_new(call, error);
 }
 
-static attnd_status run_nothing(struct task *task, struct worker *worker)
+static attnd_status run_nothing(struct task *task)
 {
-    (void)task, (void)worker;
+    (void)task;
     return ATTND_OK;
 }
 

@@ -25,8 +25,8 @@ attnd_status verb_buffer_share(struct call *call, attnd_error *error)
         return error_set(error, ATTND_INVALID,
                          "fd: is missing; send the memfd in this packet, with SCM_RIGHTS");
     TRY(shm_check(call->fd, &bytes, error));
-    TRY(buffer_new_host(call->peer->server->engine, call->peer->user->account, call->fd, bytes, &buffer,
-                        error));
+    TRY(buffer_new_host(&call->peer->server->engine->objects, call->peer->user->account, call->fd, bytes,
+                        &buffer, error));
     call_set_buffer(call, buffer);
 
     /* The mapping holds the file, so this close is not the last and cannot block. */
@@ -34,9 +34,8 @@ attnd_status verb_buffer_share(struct call *call, attnd_error *error)
     return ATTND_OK;
 }
 
-static attnd_status run_allocate(struct task *task, struct worker *worker)
+static attnd_status run_allocate(struct task *task)
 {
-    (void)worker;
     return buffer_allocate(call_buffer(call_of(task)), &task->error);
 }
 
@@ -46,18 +45,18 @@ attnd_status verb_buffer_new(struct call *call, attnd_error *error)
     struct queue *queue;
 
     TRY(call_get_queue(call, &queue, error));
-    TRY(buffer_new_on_device(queue->worker, call->peer->user->account, BUFFER_DEVICE, call->arguments.bytes,
-                             &buffer, error));
+    TRY(buffer_new_on_device(&call->peer->server->engine->objects, queue->worker->device,
+                             call->peer->user->account, BUFFER_DEVICE, call->arguments.bytes, &buffer,
+                             error));
     call_set_buffer(call, buffer);
     return call_post(call, queue->worker, NULL, run_allocate);
 }
 
-static attnd_status run_import(struct task *task, struct worker *worker)
+static attnd_status run_import(struct task *task)
 {
     const struct call *call = call_of(task);
     struct import import = {.fd = call->fd, .bytes = call->arguments.bytes};
 
-    (void)worker;
     memcpy(import.ipc_handle, call->arguments.ipc_handle, sizeof import.ipc_handle);
     return buffer_import(call_buffer(call), &import, &task->error);
 }
@@ -80,7 +79,8 @@ attnd_status verb_buffer_import(struct call *call, attnd_error *error)
                          "pci_address: is empty; it names the card that holds the memory");
     TRY(engine_find_device(call->peer->server->engine, "pci_address", arguments->pci_address, &worker,
                            error));
-    TRY(buffer_new_on_device(worker, account, BUFFER_IMPORTED, arguments->bytes, &buffer, error));
+    TRY(buffer_new_on_device(&call->peer->server->engine->objects, worker->device, account, BUFFER_IMPORTED,
+                             arguments->bytes, &buffer, error));
     call_set_buffer(call, buffer);
     return call_post(call, worker, NULL, run_import);
 }

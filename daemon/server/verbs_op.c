@@ -34,7 +34,7 @@ attnd_status verb_op(struct call *call, const msgpack_object *map, attnd_error *
         status = charge_add(&call->request, call->peer->user->account, RESOURCE_REQUESTS, 1, error);
     if (status == ATTND_OK)
         return call_post_op(call);
-    if (!call->op || call->op->task.sequence_count == 0 || !call->op->task.appends)
+    if (!call->op || call->op->task.use_count == 0 || !call->op->task.appends)
         return status;
 
     /* A refused append goes to its queue all the same, to fail what the client sends behind it. Its peer is
@@ -69,9 +69,8 @@ static struct prepared *call_prepared(const struct call *call)
     return CONTAINER_OF(call->held[0], struct prepared, object);
 }
 
-static attnd_status run_wake(struct task *task, struct worker *worker)
+static attnd_status run_wake(struct task *task)
 {
-    (void)worker;
     prepared_watch(call_prepared(call_of(task)));
     return ATTND_OK;
 }

@@ -15,27 +15,27 @@ static attnd_status call_make_sequence(struct call *call, struct queue *queue,
 {
     struct sequence *sequence;
 
-    TRY(sequence_new(queue, shape, &sequence, error));
+    TRY(sequence_new(&queue->object, queue->worker->device, shape, &sequence, error));
     call_set_made(call, HANDLE_SEQUENCE, &sequence->object);
     call->results.shape = *shape;
     return ATTND_OK;
 }
 
-/* The call then stands behind the appends on that sequence, and shares their fate. */
+/* The call then waits behind the appends to that sequence, and fails if one of them does. */
 static attnd_status call_get_sequence(struct call *call, attnd_error *error)
 {
     struct object *object;
 
     TRY(call_get(call, "sequence", HANDLE_SEQUENCE, call->arguments.sequence, &object, error));
     call->sequence = CONTAINER_OF(object, struct sequence, object);
-    call->task.sequences = &call->sequence;
-    call->task.sequence_count = 1;
-    call->task.chained = &call->arguments.chained;
+    call->use = (struct sequence_use){.sequence = call->sequence, .is_chained = call->arguments.chained};
+    call->task.uses = &call->use;
+    call->task.use_count = 1;
     return ATTND_OK;
 }
 
 static attnd_status call_post_in_turn(struct call *call, struct queue *queue,
-                                      attnd_status (*run)(struct task *task, struct worker *worker))
+                                      attnd_status (*run)(struct task *task))
 {
     return call_post(call, queue->worker, queue, run);
 }
@@ -49,19 +49,18 @@ attnd_status verb_sequence_new(struct call *call, attnd_error *error)
     return call_make_sequence(call, queue, &call->arguments.shape, error);
 }
 
-static attnd_status run_fork(struct task *task, struct worker *worker)
+static attnd_status run_fork(struct task *task)
 {
     const struct call *call = call_of(task);
 
-    (void)worker;
     return kv_cache_fork(&call_made_sequence(call)->cache, &call->sequence->cache, &task->error);
 }
 
 attnd_status verb_sequence_fork(struct call *call, attnd_error *error)
 {
     TRY(call_get_sequence(call, error));
-    TRY(call_make_sequence(call, call->sequence->queue, &call->sequence->wire.shape, error));
-    return call_post_in_turn(call, call->sequence->queue, run_fork);
+    TRY(call_make_sequence(call, queue_of_sequence(call->sequence), &call->sequence->wire.shape, error));
+    return call_post_in_turn(call, queue_of_sequence(call->sequence), run_fork);
 }
 
 /* The fork gets a name instead of a handle. If its publisher was freed meanwhile, the name is over already.
@@ -92,22 +91,20 @@ attnd_status verb_sequence_open(struct call *call, attnd_error *error)
     if (!snapshot)
         return error_set(error, ATTND_NOT_FOUND, "name: this user has published no \"%s\"",
                          call->arguments.name);
-    if (snapshot->queue->worker != queue->worker)
-        return error_set(error, ATTND_INVALID,
-                         "queue: is on %s, but \"%s\" lies on %s; open it on a queue there",
-                         queue->worker->device->info.name, call->arguments.name,
-                         snapshot->queue->worker->device->info.name);
+    if (snapshot->cache.device != queue->worker->device)
+        return error_set(
+            error, ATTND_INVALID, "queue: is on %s, but \"%s\" lies on %s; open it on a queue there",
+            queue->worker->device->info.name, call->arguments.name, snapshot->cache.device->info.name);
     call_hold(call, &snapshot->object);
     call->sequence = snapshot;
     TRY(call_make_sequence(call, queue, &snapshot->wire.shape, error));
     return call_post(call, queue->worker, NULL, run_fork);
 }
 
-static attnd_status run_truncate(struct task *task, struct worker *worker)
+static attnd_status run_truncate(struct task *task)
 {
     const struct call *call = call_of(task);
 
-    (void)worker;
     kv_cache_truncate(&call->sequence->cache, call->arguments.length);
     return ATTND_OK;
 }
@@ -116,14 +113,13 @@ attnd_status verb_sequence_truncate(struct call *call, attnd_error *error)
 {
     TRY(call_get_sequence(call, error));
     TRY(expect_range("length", call->arguments.length, 0, INT64_MAX, error));
-    return call_post_in_turn(call, call->sequence->queue, run_truncate);
+    return call_post_in_turn(call, queue_of_sequence(call->sequence), run_truncate);
 }
 
-static attnd_status run_length(struct task *task, struct worker *worker)
+static attnd_status run_length(struct task *task)
 {
     struct call *call = call_of(task);
 
-    (void)worker;
     call->results.length = call->sequence->cache.layers[call->arguments.layer].length;
     return ATTND_OK;
 }
@@ -132,5 +128,5 @@ attnd_status verb_sequence_length(struct call *call, attnd_error *error)
 {
     TRY(call_get_sequence(call, error));
     TRY(expect_range("layer", call->arguments.layer, 0, call->sequence->wire.shape.layers - 1, error));
-    return call_post_in_turn(call, call->sequence->queue, run_length);
+    return call_post_in_turn(call, queue_of_sequence(call->sequence), run_length);
 }

@@ -160,7 +160,7 @@ static bool holds_anything(void)
     for (unsigned slot = 0; slot < RESOURCE_SLOTS; slot++)
         if (counter_get(&engine.total.used[slot]) > 0)
             return true;
-    return engine.objects > 0 || !list_is_empty(&server.peers);
+    return engine.objects.count > 0 || !list_is_empty(&server.peers);
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
@@ -170,7 +170,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     memset(shared, 0, SHARED_BYTES);
     memset(sockets, -1, sizeof sockets);
     current = sockets;
-    engine.last_id = 0;
+    engine.objects.last_id = 0;
     for (uint32_t i = 0; i < json_array_size(steps); i++) {
         const json_t *step = json_array_get(steps, i);
         const char *verb = json_string_value(json_array_get(step, 0));
