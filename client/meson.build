@@ -1,7 +1,8 @@
 client_sources = files(
+  'lib/attnd.c',
   'lib/buffer.c',
   'lib/client.c',
-  'lib/detour.c',
+  'lib/connection.c',
   'lib/inspect.c',
   'lib/prepared.c',
   'lib/proxy.c',
@@ -9,6 +10,7 @@ client_sources = files(
   'lib/request.c',
   'lib/run.c',
   'lib/sequence.c',
+  'lib/staging.c',
 )
 public_headers = include_directories('.', '../proto/op')
 client_dependencies = proto

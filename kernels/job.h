@@ -52,6 +52,9 @@ struct view {
     uint32_t unused;
 };
 
+/* A view's strides as an array: batch, head, row, column. */
+#define VIEW_STRIDES(view) ((const int64_t[]){(view)->batch, (view)->head, (view)->row, (view)->column})
+
 /* A row's softmax denominator is exp(max) * sum, where max is in natural-log units and need not be the exact
  * maximum. A row that sees nothing and has no sink has max = -inf and sum = 0. When a kernel reads these, an
  * absent sum is 1 and max is then the lse. Both are fp32 (batch, head, row). */

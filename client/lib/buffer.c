@@ -8,18 +8,34 @@
 
 #define TENSOR_ALIGNMENT 256
 
-void buffer_destroy(struct buffer *buffer)
+static attnd_status buffer_restore(struct proxy *proxy, attnd_error *error)
 {
+    const struct buffer *buffer = CONTAINER_OF(proxy, struct buffer, proxy);
+    struct arguments arguments = {0};
+    struct results results;
+
+    if (buffer->wire.kind != BUFFER_HOST)
+        return ATTND_OK;
+    return proxy_recreate(proxy, &(struct outgoing){VERB_BUFFER_SHARE, &arguments, .memory = &buffer->shm},
+                          &results, error);
+}
+
+static void buffer_destroy(struct proxy *proxy)
+{
+    struct buffer *buffer = CONTAINER_OF(proxy, struct buffer, proxy);
+
     if (buffer->wire.data)
         shm_unmap(buffer->wire.data, buffer->wire.bytes);
     os_close(&buffer->shm);
     free(buffer);
 }
 
+static const struct proxy_type buffer_type = {buffer_restore, buffer_destroy};
+
 static void buffer_cleanup(struct buffer **buffer)
 {
     if (*buffer)
-        buffer_destroy(*buffer);
+        buffer_destroy(&(*buffer)->proxy);
 }
 
 static struct buffer *buffer_new(enum buffer_kind kind, uint64_t bytes)
@@ -29,7 +45,7 @@ static struct buffer *buffer_new(enum buffer_kind kind, uint64_t bytes)
     if (buffer)
         *buffer = (struct buffer){
             .wire = {.bytes = bytes, .kind = kind},
-            .proxy = {.kind = HANDLE_BUFFER, .id = &buffer->wire.id},
+            .proxy = {.type = &buffer_type, .id = &buffer->wire.id},
             .shm = OS_NO_HANDLE,
         };
     return buffer;
@@ -63,18 +79,6 @@ static attnd_status buffer_share(attnd_client *client, os_handle *shm, uint64_t 
     return buffer_create(client, &made,
                          &(struct outgoing){VERB_BUFFER_SHARE, &arguments, .memory = &made->shm}, buffer,
                          error);
-}
-
-attnd_status buffer_restore(struct buffer *buffer, attnd_error *error)
-{
-    struct arguments arguments = {0};
-    struct results results;
-
-    if (buffer->wire.kind != BUFFER_HOST)
-        return ATTND_OK;
-    return proxy_recreate(&buffer->proxy,
-                          &(struct outgoing){VERB_BUFFER_SHARE, &arguments, .memory = &buffer->shm}, &results,
-                          error);
 }
 
 attnd_status attnd_buffer_new(attnd_client *client, uint64_t bytes, attnd_buffer **buffer, attnd_error *error)

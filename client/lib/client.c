@@ -1,39 +1,8 @@
 #include "client/lib/client.h"
 
-#include <stdio.h>
-
-#include "base/cleanup.h"
-#include "client/lib/proxy.h"
-#include "client/lib/request.h"
 #include "proto/op/error.h"
 #include "proto/op/sized.h"
-#include "proto/op/tensor.h"
 #include "proto/wire/message.h"
-
-const char *attnd_version(void)
-{
-    return ATTND_VERSION;
-}
-
-const char *attnd_status_name(attnd_status status)
-{
-    return status_name(status);
-}
-
-const char *attnd_dtype_name(attnd_dtype dtype)
-{
-    return dtype_name(dtype);
-}
-
-size_t attnd_dtype_size(attnd_dtype dtype)
-{
-    return dtype_size(dtype);
-}
-
-attnd_status attnd_socket_path(char *path, size_t capacity, attnd_error *error)
-{
-    return socket_default_path(true, path, capacity, error);
-}
 
 attnd_status client_enter(attnd_client *client, attnd_error *error)
 {
@@ -48,9 +17,29 @@ attnd_status client_enter(attnd_client *client, attnd_error *error)
     return ATTND_OK;
 }
 
+attnd_request *client_first_finished(attnd_client *client)
+{
+    list_for_each (attnd_request, request, &client->finished, link)
+        if (request->is_submitted)
+            return request;
+    return NULL;
+}
+
+static void client_update_poller(attnd_client *client)
+{
+    if (client->poller.handle != OS_NO_HANDLE)
+        poller_set_signalled(&client->poller, client_first_finished(client) != NULL);
+}
+
+void client_wait_for_change(attnd_client *client, uint64_t until_ns)
+{
+    client_update_poller(client);
+    condition_wait(&client->changed, &client->lock, until_ns);
+}
+
 attnd_status client_leave(attnd_client *client, attnd_status status)
 {
-    requests_update_poller(client);
+    client_update_poller(client);
     pthread_mutex_unlock(&client->lock);
     return status;
 }
@@ -66,131 +55,11 @@ attnd_status attnd_poll_fd(attnd_client *client, int *fd, attnd_error *error)
     return client_leave(client, status);
 }
 
-static attnd_status client_open_socket(attnd_client *client, attnd_error *error)
-{
-    TRY(socket_connect(&client->address, &client->socket, error));
-    client->parting.status = ATTND_OK;
-    return poller_add(&client->poller, client->socket, error);
-}
-
-/* Closing alone would leave the connection to the children that this process has forked. */
-static void client_close_socket(attnd_client *client)
+void client_close_socket(attnd_client *client)
 {
     if (client->socket != OS_NO_SOCKET && client->pid == process_id())
         socket_hang_up(client->socket);
     socket_close(&client->socket);
-}
-
-void client_hang_up(attnd_client *client)
-{
-    poller_remove(&client->poller, client->socket);
-    client_close_socket(client);
-    client->generation++;
-    requests_interrupt(client);
-}
-
-static attnd_status client_greet(attnd_client *client, attnd_error *error)
-{
-    struct queue *first = &client->first_queue;
-    struct results results;
-
-    TRY(client_open_socket(client, error));
-    TRY(request_call(client, &(struct outgoing){VERB_HELLO, .arguments = &client->hello}, &results, error));
-    TRY(client_get_device(client, results.device, &first->device, error));
-
-    /* With a later daemon, the first queue is on the same device. */
-    memcpy(client->hello.device, first->device.name, sizeof client->hello.device);
-    return proxies_restore(client, error);
-}
-
-attnd_status client_ensure_connected(attnd_client *client, attnd_error *error)
-{
-    if (client->socket != OS_NO_SOCKET)
-        return ATTND_OK;
-    client->is_connecting = true;
-
-    attnd_status status = client_greet(client, error);
-    if (status != ATTND_OK && client->socket != OS_NO_SOCKET)
-        client_hang_up(client);
-    client->is_connecting = false;
-    pthread_cond_broadcast(&client->changed);
-    return status;
-}
-
-static attnd_status client_configure(attnd_client *client, const attnd_options *given, attnd_error *error)
-{
-    attnd_options options = {0};
-    char path[sizeof client->address.path];
-
-    if (given)
-        TRY(sized_read("options", &options, sizeof options, given, SIZE_THROUGH(attnd_options, name), error));
-    if (!options.socket)
-        TRY(attnd_socket_path(path, sizeof path, error));
-    TRY(socket_address_init(&client->address, options.socket ? options.socket : path, error));
-    TRY(queue_describe(&client->hello, options.device, options.priority, error));
-    client->hello.version = PROTOCOL_VERSION;
-    snprintf(client->hello.name, sizeof client->hello.name, "%s",
-             options.name ? options.name : process_name());
-    return ATTND_OK;
-}
-
-static attnd_client *client_new(void)
-{
-    AUTO_FREE attnd_client *client = malloc(sizeof *client);
-
-    if (!client)
-        return NULL;
-    memset(client, 0, offsetof(attnd_client, incoming));
-    if (wire_parser_init(&client->parser, NULL) != ATTND_OK)
-        return NULL;
-    pthread_mutex_init(&client->lock, NULL);
-    condition_init(&client->changed);
-    client->pid = process_id();
-    client->socket = OS_NO_SOCKET;
-    client->poller = POLLER_CLOSED;
-    list_init(&client->pending);
-    list_init(&client->finished);
-    list_init(&client->proxies);
-    return TAKE(client);
-}
-
-attnd_status attnd_connect(const attnd_options *options, attnd_client **client, attnd_error *error)
-{
-    attnd_client *made = client_new();
-
-    *client = NULL;
-    if (!made)
-        return error_no_memory(error);
-
-    attnd_status status = client_configure(made, options, error);
-    if (status == ATTND_OK) {
-        pthread_mutex_lock(&made->lock);
-        status = client_leave(made, client_ensure_connected(made, error));
-    }
-    if (status == ATTND_OK)
-        *client = made;
-    else
-        attnd_disconnect(made);
-    return status;
-}
-
-/* In a forked child the lock may be held by a thread that is not there, and the socket is the parent's too.
- * So this takes no lock and sends nothing. */
-void attnd_disconnect(attnd_client *client)
-{
-    if (!client)
-        return;
-    client_close_socket(client);
-    poller_close(&client->poller);
-    requests_destroy(client);
-    proxies_destroy(client);
-    if (client->pid == process_id()) {
-        pthread_cond_destroy(&client->changed);
-        pthread_mutex_destroy(&client->lock);
-    }
-    wire_parser_destroy(&client->parser);
-    free(client->greeting);
-    free(client);
 }
 
 /* One of hello's results, valid until the lock is dropped; NULL if it is not there. */

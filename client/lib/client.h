@@ -1,5 +1,8 @@
 /* The inside of an attnd_client. One lock guards all of it, and all that was made from it. No thread sleeps
- * with the lock: one at a time waits on the socket and delivers replies for all, and the rest wait for it. */
+ * with the lock: one at a time waits on the socket and delivers replies for all, and the rest wait for it.
+ *
+ * Each module calls only those before it: client, request, connection, proxy, then the kinds of object, run,
+ * and attnd.c. */
 #pragma once
 
 #include "base/list.h"
@@ -9,11 +12,21 @@
 #include "os/thread.h"
 #include "proto/wire/codec.h"
 
-/* The client's side of something that a daemon holds for it. */
+struct proxy;
+
+/* What differs between queues, buffers, sequences and prepared ops. */
+struct proxy_type {
+    attnd_status (*restore)(struct proxy *proxy,
+                            attnd_error *error); /* tells a new daemon of it; may be NULL */
+    void (*destroy)(struct proxy *proxy);        /* frees it in this process */
+};
+
+/* The client's side of something that a daemon holds for it. Each struct that has one starts with its wire
+ * struct, whose address is the public handle. */
 struct proxy {
     struct list link;
     attnd_client *client;
-    enum handle_kind kind;
+    const struct proxy_type *type;
     uint64_t *id;        /* in its wire struct */
     uint64_t generation; /* of the connection in which that id is good */
 };
@@ -37,6 +50,43 @@ struct sequence {
     const struct queue *queue; /* only to compare: it may have been freed */
 };
 
+static inline struct queue *queue_of(const attnd_queue *wire)
+{
+    return (struct queue *)wire;
+}
+
+static inline struct buffer *buffer_of(const attnd_buffer *wire)
+{
+    return (struct buffer *)wire;
+}
+
+static inline struct sequence *sequence_of(const attnd_sequence *wire)
+{
+    return (struct sequence *)wire;
+}
+
+/* NULL for the first queue. */
+static inline const struct proxy *queue_proxy(const attnd_queue *queue)
+{
+    return queue ? &queue_of(queue)->proxy : NULL;
+}
+
+struct attnd_request {
+    struct list link; /* in the client's pending, then in its finished until it is collected */
+    attnd_client *client;
+    uint32_t id;
+    enum verb verb;
+    bool is_submitted; /* by attnd_submit(): it is on the heap, and the program collects it */
+    bool is_done;
+    struct results results;
+    attnd_error error;
+
+    /* To keep later requests in order with it. Only to compare: they may have been freed. */
+    const struct queue *queue;
+    attnd_sequence *const *appended;
+    uint32_t appended_count;
+};
+
 struct attnd_client {
     pthread_mutex_t lock;
     pthread_cond_t changed;
@@ -48,7 +98,7 @@ struct attnd_client {
     uint64_t generation; /* counts the connections that have ended */
     bool is_connecting;  /* other threads keep out until the new daemon knows what the old one did */
     bool is_reading;
-    attnd_error parting; /* why the daemon hung up, if it said */
+    attnd_error close_reason; /* why the daemon hung up, if it said */
 
     char *greeting; /* the reply to hello, whole */
     size_t greeting_bytes;
@@ -76,11 +126,14 @@ attnd_status client_leave(attnd_client *client, attnd_status status);
 
 /* The rest need the lock. */
 
-/* Connects if there is no connection, and tells a new daemon of the queues and the host buffers. */
-attnd_status client_ensure_connected(attnd_client *client, attnd_error *error);
+/* Drops the lock until another thread has delivered a reply or connected, or until that time, or earlier. */
+void client_wait_for_change(attnd_client *client, uint64_t until_ns);
 
-/* Ends the connection and every request on it. No other thread may be reading. */
-void client_hang_up(attnd_client *client);
+/* The oldest submitted request that is done and not collected, or NULL. */
+attnd_request *client_first_finished(attnd_client *client);
+
+/* This ends the connection even if a forked child still has the socket. */
+void client_close_socket(attnd_client *client);
 
 attnd_status client_get_device(attnd_client *client, uint32_t index, attnd_device *device,
                                attnd_error *error);

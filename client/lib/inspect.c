@@ -1,4 +1,4 @@
-#include "client/lib/proxy.h"
+#include "client/lib/connection.h"
 #include "proto/op/error.h"
 
 #define FIRST_GUESS_BYTES (64 * KIB)
@@ -12,7 +12,7 @@ static attnd_status inspect_into(attnd_client *client, enum report report, const
     struct results results;
 
     TRY(client_enter(client, error));
-    TRY(client_leave(client, request_call(client, &outgoing, &results, error)));
+    TRY(client_leave(client, connection_call(client, &outgoing, &results, error)));
     *bytes = results.bytes;
     if (results.bytes > buffer->bytes)
         return ATTND_OK;
@@ -34,10 +34,10 @@ attnd_status attnd_inspect(attnd_client *client, const char *report, void **msgp
         return error_set(error, ATTND_INVALID, "report: is \"%s\" but must be status or trace", report);
 
     *msgpack = NULL;
-    for (size_t room = FIRST_GUESS_BYTES; !*msgpack; room = 2 * *bytes) {
+    for (size_t capacity = FIRST_GUESS_BYTES; !*msgpack; capacity = 2 * *bytes) {
         attnd_buffer *buffer;
 
-        TRY(attnd_buffer_new(client, room, &buffer, error));
+        TRY(attnd_buffer_new(client, capacity, &buffer, error));
 
         attnd_status status = inspect_into(client, which, buffer, msgpack, bytes, error);
         attnd_buffer_free(buffer);

@@ -10,8 +10,8 @@
 #define SPIN_NS (250 * NS_PER_US)
 #define SPINS_PER_YIELD 32
 
-/* A dead daemon wakes nobody, so a sleeper looks at the socket this often. */
-#define NAP_NS (100 * NS_PER_MS)
+/* A daemon that has died sends no wake-up, so a sleeping client checks the socket this often. */
+#define CHECK_INTERVAL_NS (100 * NS_PER_MS)
 
 struct attnd_prepared {
     uint64_t id;
@@ -20,6 +20,14 @@ struct attnd_prepared {
     struct op op;
     attnd_sequence *sequences[];
 };
+
+static void prepared_destroy(struct proxy *proxy)
+{
+    free(CONTAINER_OF(proxy, attnd_prepared, proxy));
+}
+
+/* Its next run tells a new daemon of it. */
+static const struct proxy_type prepared_type = {.destroy = prepared_destroy};
 
 static struct lane *prepared_lane(const attnd_prepared *prepared)
 {
@@ -39,7 +47,7 @@ static attnd_status prepared_create(attnd_client *client, attnd_prepared *prepar
     struct outgoing outgoing = prepared_outgoing(prepared, &arguments);
     struct results results;
 
-    prepared->proxy = (struct proxy){.kind = HANDLE_PREPARED, .id = &prepared->id};
+    prepared->proxy = (struct proxy){.type = &prepared_type, .id = &prepared->id};
     TRY(client_enter(client, error));
     return client_leave(client, proxy_create(client, &prepared->proxy, &outgoing, &results, error));
 }
@@ -69,11 +77,6 @@ attnd_status attnd_prepare(attnd_client *client, const attnd_op *op, attnd_prepa
     else
         attnd_buffer_free(made->lane_buffer);
     return status;
-}
-
-void prepared_destroy(struct proxy *proxy)
-{
-    free(CONTAINER_OF(proxy, attnd_prepared, proxy));
 }
 
 void attnd_prepared_free(attnd_prepared *prepared)
@@ -153,7 +156,7 @@ static attnd_status prepared_await(attnd_prepared *prepared, uint32_t run, attnd
     if (lane_spin(lane, run))
         return ATTND_OK;
     for (;;) {
-        lane_sleep(lane, run - 1, NAP_NS);
+        lane_sleep(lane, run - 1, CHECK_INTERVAL_NS);
         if (atomic_load(&lane->completed) == run)
             return ATTND_OK;
         TRY(prepared_check_daemon(prepared, error));

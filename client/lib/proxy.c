@@ -8,7 +8,7 @@ attnd_status proxy_recreate(struct proxy *proxy, const struct outgoing *outgoing
 {
     attnd_request request = {0};
 
-    TRY(request_send(proxy->client, outgoing, &request, error));
+    TRY(connection_send(proxy->client, outgoing, &request, error));
 
     uint64_t generation = proxy->client->generation;
     request_await(&request, CLOCK_NEVER);
@@ -32,58 +32,6 @@ attnd_status proxy_create(attnd_client *client, struct proxy *proxy, const struc
     return ATTND_OK;
 }
 
-attnd_status proxy_check(const attnd_client *client, const char *field, const struct proxy *proxy,
-                         attnd_error *error)
-{
-    if (proxy->client != client)
-        return error_set(error, ATTND_NOT_FOUND, "%s: its handle belongs to another client", field);
-    if (proxy->generation != client->generation)
-        return error_set(error, ATTND_LOST,
-                         "%s: was lost when the daemon restarted; free it and make it again", field);
-    return ATTND_OK;
-}
-
-static attnd_status proxy_restore(struct proxy *proxy, attnd_error *error)
-{
-    if (proxy->kind == HANDLE_QUEUE)
-        return queue_restore(CONTAINER_OF(proxy, struct queue, proxy), error);
-    if (proxy->kind == HANDLE_BUFFER)
-        return buffer_restore(CONTAINER_OF(proxy, struct buffer, proxy), error);
-    return ATTND_OK;
-}
-
-attnd_status proxies_restore(attnd_client *client, attnd_error *error)
-{
-    list_for_each (struct proxy, proxy, &client->proxies, link) {
-        attnd_error refusal = ATTND_ERROR_INIT;
-        attnd_status status = proxy_restore(proxy, &refusal);
-
-        if (client->socket == OS_NO_SOCKET)
-            return requests_explain_interruption(client, error);
-        if (status == ATTND_QUOTA || status == ATTND_NO_MEMORY || status == ATTND_SYSTEM)
-            return error_set(error, status, "cannot reconnect yet: %s", refusal.message);
-    }
-    return ATTND_OK;
-}
-
-static void proxy_destroy(struct proxy *proxy)
-{
-    switch (proxy->kind) {
-    case HANDLE_BUFFER:
-        buffer_destroy(CONTAINER_OF(proxy, struct buffer, proxy));
-        break;
-    case HANDLE_QUEUE:
-        free(CONTAINER_OF(proxy, struct queue, proxy));
-        break;
-    case HANDLE_SEQUENCE:
-        free(CONTAINER_OF(proxy, struct sequence, proxy));
-        break;
-    case HANDLE_PREPARED:
-        prepared_destroy(proxy);
-        break;
-    }
-}
-
 /* In a forked child it does nothing, and attnd_disconnect() frees the object. */
 void proxy_free(struct proxy *proxy)
 {
@@ -94,13 +42,13 @@ void proxy_free(struct proxy *proxy)
         return;
     list_remove(&proxy->link);
     if (proxy->generation == client->generation)
-        request_call(client, &(struct outgoing){VERB_FREE, &arguments, .handle = proxy}, NULL, NULL);
+        connection_call(client, &(struct outgoing){VERB_FREE, &arguments, .handle = proxy}, NULL, NULL);
     client_leave(client, ATTND_OK);
-    proxy_destroy(proxy);
+    proxy->type->destroy(proxy);
 }
 
 void proxies_destroy(attnd_client *client)
 {
     list_for_each_safe (struct proxy, proxy, &client->proxies, link)
-        proxy_destroy(proxy);
+        proxy->type->destroy(proxy);
 }

@@ -1,3 +1,5 @@
+#include "client/lib/queue.h"
+
 #include "base/cleanup.h"
 #include "client/lib/proxy.h"
 #include "proto/op/error.h"
@@ -12,6 +14,24 @@ attnd_status queue_describe(struct arguments *arguments, const char *device, att
     return argument_set_string("device", arguments->device, sizeof arguments->device, device ? device : "",
                                error);
 }
+
+static attnd_status queue_restore(struct proxy *proxy, attnd_error *error)
+{
+    const struct queue *queue = CONTAINER_OF(proxy, struct queue, proxy);
+    struct arguments arguments = {0};
+    struct results results;
+
+    TRY(queue_describe(&arguments, queue->device.name, queue->priority, error));
+    return proxy_recreate(proxy, &(struct outgoing){VERB_QUEUE_NEW, .arguments = &arguments}, &results,
+                          error);
+}
+
+static void queue_destroy(struct proxy *proxy)
+{
+    free(CONTAINER_OF(proxy, struct queue, proxy));
+}
+
+static const struct proxy_type queue_type = {queue_restore, queue_destroy};
 
 static attnd_status queue_create(attnd_client *client, struct queue *queue, const char *device,
                                  attnd_error *error)
@@ -36,21 +56,11 @@ attnd_status attnd_queue_new(attnd_client *client, const char *device, attnd_pri
 
     if (!made)
         return error_no_memory(error);
-    *made = (struct queue){.proxy = {.kind = HANDLE_QUEUE, .id = &made->wire.id}, .priority = priority};
+    *made = (struct queue){.proxy = {.type = &queue_type, .id = &made->wire.id}, .priority = priority};
     TRY(client_enter(client, error));
     TRY(client_leave(client, queue_create(client, made, device, error)));
     *queue = &TAKE(made)->wire;
     return ATTND_OK;
-}
-
-attnd_status queue_restore(struct queue *queue, attnd_error *error)
-{
-    struct arguments arguments = {0};
-    struct results results;
-
-    TRY(queue_describe(&arguments, queue->device.name, queue->priority, error));
-    return proxy_recreate(&queue->proxy, &(struct outgoing){VERB_QUEUE_NEW, .arguments = &arguments},
-                          &results, error);
 }
 
 void attnd_queue_free(attnd_queue *queue)
@@ -74,5 +84,5 @@ attnd_status attnd_queue_sync(attnd_client *client, attnd_queue *queue, attnd_er
     struct outgoing outgoing = {VERB_SYNC, &arguments, .queue = queue_proxy(queue)};
 
     TRY(client_enter(client, error));
-    return client_leave(client, request_call(client, &outgoing, NULL, error));
+    return client_leave(client, connection_call(client, &outgoing, NULL, error));
 }

@@ -1,6 +1,5 @@
 #include "client/lib/request.h"
 
-#include "client/lib/proxy.h"
 #include "os/clock.h"
 #include "proto/op/error.h"
 #include "proto/wire/message.h"
@@ -17,31 +16,20 @@ static void request_finish(attnd_request *request)
 
 attnd_status requests_explain_interruption(const attnd_client *client, attnd_error *error)
 {
-    if (client->parting.status != ATTND_OK)
-        return error_set(error, client->parting.status, "%s", client->parting.message);
+    if (client->close_reason.status != ATTND_OK)
+        return error_set(error, client->close_reason.status, "%s", client->close_reason.message);
     return error_set(error, ATTND_INTERRUPTED, "the daemon went away during the call; try it again");
 }
 
-void requests_interrupt(attnd_client *client)
+void requests_hang_up(attnd_client *client)
 {
+    poller_remove(&client->poller, client->socket);
+    client_close_socket(client);
+    client->generation++;
     list_for_each_safe (attnd_request, request, &client->pending, link) {
         requests_explain_interruption(client, &request->error);
         request_finish(request);
     }
-}
-
-attnd_request *requests_first_finished(attnd_client *client)
-{
-    list_for_each (attnd_request, request, &client->finished, link)
-        if (request->is_submitted)
-            return request;
-    return NULL;
-}
-
-void requests_update_poller(attnd_client *client)
-{
-    if (client->poller.handle != OS_NO_HANDLE)
-        poller_set_signalled(&client->poller, requests_first_finished(client) != NULL);
 }
 
 void requests_destroy(attnd_client *client)
@@ -107,12 +95,6 @@ static void wait_until_readable(attnd_client *client, uint64_t until_ns)
     client->is_reading = false;
 }
 
-static void wait_for_reader(attnd_client *client, uint64_t until_ns)
-{
-    requests_update_poller(client);
-    condition_wait(&client->changed, &client->lock, until_ns);
-}
-
 bool requests_pump(attnd_client *client, uint64_t until_ns)
 {
     size_t length;
@@ -120,7 +102,7 @@ bool requests_pump(attnd_client *client, uint64_t until_ns)
     if (client->socket == OS_NO_SOCKET)
         return false;
     if (client->is_reading) {
-        wait_for_reader(client, until_ns);
+        client_wait_for_change(client, until_ns);
         return false;
     }
     wait_until_readable(client, until_ns);
@@ -128,8 +110,8 @@ bool requests_pump(attnd_client *client, uint64_t until_ns)
     enum packet_result result =
         packet_receive(client->socket, client->incoming, sizeof client->incoming, &length, NULL);
     if (result == PACKET_CLOSED || result == PACKET_FAILED ||
-        (result == PACKET_DONE && requests_deliver(client, length, &client->parting) != ATTND_OK))
-        client_hang_up(client);
+        (result == PACKET_DONE && requests_deliver(client, length, &client->close_reason) != ATTND_OK))
+        requests_hang_up(client);
     pthread_cond_broadcast(&client->changed);
     return result != PACKET_WOULD_BLOCK;
 }
@@ -163,6 +145,18 @@ bool requests_are_ahead(attnd_client *client, const struct queue *queue)
         if (request->queue == queue && request->appended_count > 0 && request->error.status != ATTND_OK)
             return true;
     return false;
+}
+
+/* Whether it is this client's, and known to the present daemon. */
+static attnd_status proxy_check(const attnd_client *client, const char *field, const struct proxy *proxy,
+                                attnd_error *error)
+{
+    if (proxy->client != client)
+        return error_set(error, ATTND_NOT_FOUND, "%s: its handle belongs to another client", field);
+    if (proxy->generation != client->generation)
+        return error_set(error, ATTND_LOST,
+                         "%s: was lost when the daemon restarted; free it and make it again", field);
+    return ATTND_OK;
 }
 
 /* The daemon would refuse sequences of several queues too, but could then fail the followers on only one. */
@@ -269,24 +263,14 @@ static attnd_status outgoing_send(attnd_client *client, const struct outgoing *o
 attnd_status request_send(attnd_client *client, const struct outgoing *outgoing, attnd_request *request,
                           attnd_error *error)
 {
-    /* What a daemon held has gone with it, so a `free` is no reason to start or wait for the next. */
-    bool may_reconnect = !client->is_connecting && outgoing->verb != VERB_FREE;
-
+    if (client->socket == OS_NO_SOCKET)
+        return requests_explain_interruption(client, error);
     request->client = client;
     request->verb = outgoing->verb;
     request->id = ++client->last_request_id ? client->last_request_id : ++client->last_request_id;
-
-    attnd_status status = client->socket != OS_NO_SOCKET ? outgoing_send(client, outgoing, request->id, error)
-                                                         : requests_explain_interruption(client, error);
-    if (may_reconnect && (status == ATTND_INTERRUPTED || client->socket == OS_NO_SOCKET)) {
-        while (client->is_connecting)
-            wait_for_reader(client, CLOCK_NEVER);
-        TRY(client_ensure_connected(client, error));
-        status = outgoing_send(client, outgoing, request->id, error);
-    }
-    if (status == ATTND_OK)
-        list_append(&client->pending, &request->link);
-    return status;
+    TRY(outgoing_send(client, outgoing, request->id, error));
+    list_append(&client->pending, &request->link);
+    return ATTND_OK;
 }
 
 bool request_await(attnd_request *request, uint64_t until_ns)
@@ -304,18 +288,6 @@ attnd_status request_outcome(const attnd_request *request, attnd_error *error)
     if (request->error.status == ATTND_OK)
         return ATTND_OK;
     return error_set(error, request->error.status, "%s", request->error.message);
-}
-
-attnd_status request_call(attnd_client *client, const struct outgoing *outgoing, struct results *results,
-                          attnd_error *error)
-{
-    attnd_request request = {0};
-
-    TRY(request_send(client, outgoing, &request, error));
-    request_await(&request, CLOCK_NEVER);
-    if (results)
-        *results = request.results;
-    return request_outcome(&request, error);
 }
 
 void request_notify(attnd_client *client, const struct outgoing *outgoing)

@@ -1,8 +1,8 @@
 #include "client/lib/run.h"
 
 #include "base/cleanup.h"
-#include "client/lib/detour.h"
-#include "client/lib/proxy.h"
+#include "client/lib/connection.h"
+#include "client/lib/staging.h"
 #include "os/clock.h"
 #include "proto/op/error.h"
 #include "proto/op/expect.h"
@@ -28,7 +28,7 @@ attnd_status run_import(struct op *op, const attnd_op *theirs, attnd_error *erro
 
 attnd_status run_expect_buffers(const struct op *op, attnd_error *error)
 {
-    const char *plain = detour_find_plain(op);
+    const char *plain = staging_find_plain(op);
 
     if (plain)
         return error_set(error, ATTND_INVALID,
@@ -65,7 +65,7 @@ static attnd_status run_send(attnd_client *client, struct op *op, attnd_request 
 {
     request->queue = run_queue(client, op);
     request->appended_count = appended_count(op);
-    return request_send(client, &(struct outgoing){(enum verb)op->args.kind, .op = op}, request, error);
+    return connection_send(client, &(struct outgoing){(enum verb)op->args.kind, .op = op}, request, error);
 }
 
 attnd_status run_and_wait(attnd_client *client, struct op *op, attnd_result *result, attnd_error *error)
@@ -84,13 +84,15 @@ attnd_status run_and_wait(attnd_client *client, struct op *op, attnd_result *res
 
 attnd_status attnd_run(attnd_client *client, const attnd_op *op, attnd_result *result, attnd_error *error)
 {
+    struct staging staging;
     struct op own;
 
     TRY(run_check_result(result, error));
     TRY(run_import(&own, op, error));
-    if (detour_find_plain(&own))
-        return detour_run(client, &own, result, error);
-    return run_and_wait(client, &own, result, error);
+    if (!staging_find_plain(&own))
+        return run_and_wait(client, &own, result, error);
+    TRY(staging_begin(client, &staging, &own, error));
+    return staging_end(client, &staging, run_and_wait(client, &own, result, error));
 }
 
 attnd_status attnd_check(attnd_client *client, const attnd_op *op, attnd_error *error)
@@ -102,7 +104,7 @@ attnd_status attnd_check(attnd_client *client, const attnd_op *op, attnd_error *
     struct arguments arguments = {.verb = (enum verb)own.args.kind};
     TRY(client_enter(client, error));
     return client_leave(
-        client, request_call(client, &(struct outgoing){VERB_CHECK, &arguments, .op = &own}, NULL, error));
+        client, connection_call(client, &(struct outgoing){VERB_CHECK, &arguments, .op = &own}, NULL, error));
 }
 
 attnd_status attnd_submit(attnd_client *client, const attnd_op *op, attnd_request **request,
@@ -164,10 +166,10 @@ attnd_request *attnd_finished(attnd_client *client)
 {
     if (client_enter(client, NULL) != ATTND_OK)
         return NULL;
-    while (!requests_first_finished(client) && requests_pump(client, 0))
+    while (!client_first_finished(client) && requests_pump(client, 0))
         continue;
 
-    attnd_request *request = requests_first_finished(client);
+    attnd_request *request = client_first_finished(client);
     client_leave(client, ATTND_OK);
     return request;
 }

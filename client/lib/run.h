@@ -14,7 +14,7 @@ const struct queue *run_queue(const attnd_client *client, const struct op *op);
 
 attnd_status run_and_wait(attnd_client *client, struct op *op, attnd_result *result, attnd_error *error);
 
-/* `result` may be NULL. */
-/* To be called before the op is sent: an append that took effect must not be reported as failed. */
+/* `result` may be NULL. It is checked before the op is sent: an append that took effect must not be reported
+ * as failed. */
 attnd_status run_check_result(const attnd_result *result, attnd_error *error);
 attnd_status run_write_result(attnd_result *result, const struct results *results, attnd_error *error);

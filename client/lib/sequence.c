@@ -4,6 +4,13 @@
 #include "proto/op/sized.h"
 #include "proto/op/tensor.h"
 
+static void sequence_destroy(struct proxy *proxy)
+{
+    free(CONTAINER_OF(proxy, struct sequence, proxy));
+}
+
+static const struct proxy_type sequence_type = {.destroy = sequence_destroy};
+
 static attnd_status sequence_create(attnd_client *client, const struct queue *queue,
                                     const struct outgoing *outgoing, attnd_sequence **sequence,
                                     attnd_error *error)
@@ -15,7 +22,7 @@ static attnd_status sequence_create(attnd_client *client, const struct queue *qu
         return error_no_memory(error);
     TRY(client_enter(client, error));
     *made = (struct sequence){
-        .proxy = {.kind = HANDLE_SEQUENCE, .id = &made->wire.id},
+        .proxy = {.type = &sequence_type, .id = &made->wire.id},
         .queue = queue ? queue : &client->first_queue,
     };
     TRY(client_leave(client, proxy_create(client, &made->proxy, outgoing, &results, error)));
@@ -65,7 +72,7 @@ static attnd_status sequence_call(attnd_sequence *sequence, enum verb verb, stru
     struct outgoing outgoing = {verb, arguments, .sequence = proxy};
 
     TRY(client_enter(proxy->client, error));
-    return client_leave(proxy->client, request_call(proxy->client, &outgoing, results, error));
+    return client_leave(proxy->client, connection_call(proxy->client, &outgoing, results, error));
 }
 
 attnd_status attnd_sequence_publish(attnd_sequence *sequence, const char *name, attnd_error *error)

@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "kernels/cpu/strided.h"
+#include "base/strided.h"
 
 /* In elements. */
 struct footprint {
@@ -51,8 +51,8 @@ void stage_plan(struct stage *stage, struct view *view, const struct extent *ext
     int64_t strides[4], elements = 1;
     unsigned order[4];
 
-    view_get_strides(view, strides);
-    const unsigned axes = copy_order_axes(extent->shape, strides, order);
+    memcpy(strides, VIEW_STRIDES(view), sizeof strides);
+    const unsigned axes = strided_order(extent->shape, strides, 4, order);
     const struct footprint footprint = measure(extent->shape, strides, order, axes);
     if (footprint.dense || (footprint.span <= footprint.count && !(extent->access & ACCESS_WRITE))) {
         plan_whole_span(stage, view, footprint);
@@ -85,11 +85,12 @@ static void move(const struct copy *copy, uint64_t first, uint64_t bytes)
         .to = (char *)(uintptr_t)copy->dst,
         .from = (const char *)(uintptr_t)copy->src,
         .element_size = (int)copy->unit,
+        .rank = copy->rank,
     };
 
-    for (unsigned axis = 0; axis < STRIDED_AXES; axis++)
-        strided.axes[axis] = (struct strided_axis){(int64_t)MAX(copy->shape[axis], 1), copy->dst_step[axis],
-                                                   copy->src_step[axis]};
+    for (unsigned axis = 0; axis < copy->rank; axis++)
+        strided.axes[axis] =
+            (struct strided_axis){(int64_t)copy->shape[axis], copy->dst_step[axis], copy->src_step[axis]};
     strided_copy(&strided, (int64_t)(first / copy->unit), (int64_t)((first + bytes) / copy->unit));
 }
 

@@ -2,8 +2,8 @@
  * them to and from vectors of floats, and touches no byte beyond them. */
 #pragma once
 
+#include "base/strided.h"
 #include "kernels/cpu/simd/vector.h"
-#include "kernels/cpu/strided.h"
 
 typedef uint16_t half_vec __attribute__((vector_size(2 * LANES)));
 typedef uint8_t byte_vec __attribute__((vector_size(LANES)));

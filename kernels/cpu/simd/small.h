@@ -108,7 +108,9 @@ static int64_t copy_block(const struct cpu_tiling *tiling, void *task, int64_t u
 {
     const struct job *job = tiling->job;
     struct strided copy =
-        strided_of(&job->dst, &job->src, (int64_t[]){job->count, job->heads, job->seq_q, job->dim});
+        strided_of(VIEW_AT(char, &job->dst, 0, 0, 0, 0), VIEW_STRIDES(&job->dst),
+                   VIEW_AT(const char, &job->src, 0, 0, 0, 0), VIEW_STRIDES(&job->src),
+                   (int64_t[]){job->count, job->heads, job->seq_q, job->dim}, 4, type_size(job->dst.type));
 
     (void)task;
     strided_copy(&copy, unit * CPU_COPY_ELEMENTS, MIN((unit + 1) * CPU_COPY_ELEMENTS, copy.elements));

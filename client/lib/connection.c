@@ -1,0 +1,78 @@
+#include "client/lib/connection.h"
+
+#include "os/clock.h"
+#include "proto/op/error.h"
+
+/* A refusal for lack of memory or quota fails, so that the next call tries again. An object that is refused
+ * for any other reason is lost. */
+static attnd_status restore_proxies(attnd_client *client, attnd_error *error)
+{
+    list_for_each (struct proxy, proxy, &client->proxies, link) {
+        attnd_error refusal = ATTND_ERROR_INIT;
+        attnd_status status = proxy->type->restore ? proxy->type->restore(proxy, &refusal) : ATTND_OK;
+
+        if (client->socket == OS_NO_SOCKET)
+            return requests_explain_interruption(client, error);
+        if (status == ATTND_QUOTA || status == ATTND_NO_MEMORY || status == ATTND_SYSTEM)
+            return error_set(error, status, "cannot reconnect yet: %s", refusal.message);
+    }
+    return ATTND_OK;
+}
+
+static attnd_status greet(attnd_client *client, attnd_error *error)
+{
+    struct queue *first = &client->first_queue;
+    struct results results;
+
+    TRY(socket_connect(&client->address, &client->socket, error));
+    client->close_reason.status = ATTND_OK;
+    TRY(poller_add(&client->poller, client->socket, error));
+    TRY(connection_call(client, &(struct outgoing){VERB_HELLO, .arguments = &client->hello}, &results,
+                        error));
+    TRY(client_get_device(client, results.device, &first->device, error));
+
+    /* With a later daemon, the first queue is on the same device. */
+    memcpy(client->hello.device, first->device.name, sizeof client->hello.device);
+    return restore_proxies(client, error);
+}
+
+attnd_status connection_ensure(attnd_client *client, attnd_error *error)
+{
+    if (client->socket != OS_NO_SOCKET)
+        return ATTND_OK;
+    client->is_connecting = true;
+
+    attnd_status status = greet(client, error);
+    if (status != ATTND_OK && client->socket != OS_NO_SOCKET)
+        requests_hang_up(client);
+    client->is_connecting = false;
+    pthread_cond_broadcast(&client->changed);
+    return status;
+}
+
+attnd_status connection_send(attnd_client *client, const struct outgoing *outgoing, attnd_request *request,
+                             attnd_error *error)
+{
+    /* What a daemon held has gone with it, so a `free` is no reason to start or wait for the next. */
+    bool may_reconnect = !client->is_connecting && outgoing->verb != VERB_FREE;
+    attnd_status status = request_send(client, outgoing, request, error);
+
+    if (!may_reconnect || (status != ATTND_INTERRUPTED && client->socket != OS_NO_SOCKET))
+        return status;
+    while (client->is_connecting)
+        client_wait_for_change(client, CLOCK_NEVER);
+    TRY(connection_ensure(client, error));
+    return request_send(client, outgoing, request, error);
+}
+
+attnd_status connection_call(attnd_client *client, const struct outgoing *outgoing, struct results *results,
+                             attnd_error *error)
+{
+    attnd_request request = {0};
+
+    TRY(connection_send(client, outgoing, &request, error));
+    request_await(&request, CLOCK_NEVER);
+    if (results)
+        *results = request.results;
+    return request_outcome(&request, error);
+}
