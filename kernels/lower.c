@@ -125,11 +125,15 @@ static void lower_inputs(struct lowering *l, struct job *job)
     lower_broadcast(l, &job->k_first, op->k_first, AXIS_BATCH, ACCESS_READ);
     lower_broadcast(l, &job->bias, op->bias, AXIS_COLUMN, ACCESS_READ);
     lower_broadcast(l, &job->mask, op->mask, AXIS_COLUMN, ACCESS_READ);
+    lower_broadcast(l, &job->block_mask, op->block_mask, AXIS_COLUMN, ACCESS_READ);
     lower_broadcast(l, &job->alibi, op->alibi, AXIS_HEAD, ACCESS_READ);
     lower_broadcast(l, &job->sinks, op->sinks, AXIS_HEAD, ACCESS_READ);
     lower_broadcast(l, &job->rng_state, op->rng_state, AXIS_COLUMN, ACCESS_READ);
     if (op->block_table)
         lower_view(l, &job->pages, op->block_table, axes_of_table(op->block_table), ACCESS_READ);
+    if (job->partial_count > 0)
+        lower_view(l, &job->partial_blocks, op->partial_blocks, axes_of_blocks(op->partial_blocks),
+                   ACCESS_READ);
 }
 
 static void lower_gradients(struct lowering *l, struct job *job)
@@ -187,8 +191,9 @@ static uint32_t lower_features(const attnd_op *op, const struct job *job)
     return (job->left != JOB_UNLIMITED || job->right != JOB_UNLIMITED ? FEATURE_WINDOW : 0) |
            (op->softcap != 0 ? FEATURE_SOFTCAP : 0) | (op->alibi ? FEATURE_ALIBI : 0) |
            (op->bias ? FEATURE_BIAS : 0) | (op->mask ? FEATURE_MASK : 0) |
-           (op->dropout != 0 ? FEATURE_DROPOUT : 0) | (op->sinks ? FEATURE_SINKS : 0) |
-           (op->cu_seqlens_q || op->cu_seqlens_k ? FEATURE_PACKED : 0) | (op->dbias ? FEATURE_DBIAS : 0) |
+           (op->block_mask ? FEATURE_BLOCK_MASK : 0) | (op->dropout != 0 ? FEATURE_DROPOUT : 0) |
+           (op->sinks ? FEATURE_SINKS : 0) | (op->cu_seqlens_q || op->cu_seqlens_k ? FEATURE_PACKED : 0) |
+           (op->dbias ? FEATURE_DBIAS : 0) |
            (op->sequence_count || op->k_new || op->k_lengths || op->k_first || op->block_table ? FEATURE_CACHE
                                                                                                : 0);
 }
@@ -222,6 +227,9 @@ static struct job lower_numbers(const attnd_op *op, const struct op_shape *shape
         .new_rows = (int32_t)shape->new_rows,
         .page_size = (int32_t)shape->page_size,
         .page_count = shape->page_count,
+        .block_q = (int32_t)shape->block_q,
+        .block_k = (int32_t)shape->block_k,
+        .partial_count = op->partial_blocks ? (int32_t)op->partial_blocks->shape[0] : 0,
     };
 }
 

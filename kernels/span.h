@@ -81,6 +81,29 @@ KERNEL_INLINE struct key_place span_key_place(const struct job *job, const struc
     return (struct key_place){span_page(job, span, row / job->page_size), row % job->page_size};
 }
 
+/* The entries of a block_mask. From BLOCK_PARTIAL on, they count through partial_blocks. */
+enum {
+    BLOCK_HIDDEN,
+    BLOCK_SHOWN,
+    BLOCK_PARTIAL,
+};
+
+KERNEL_INLINE bool span_block_is_valid(const struct job *job, int32_t entry)
+{
+    return entry >= 0 && entry < BLOCK_PARTIAL + job->partial_count;
+}
+
+/* The entry of the block with these numbers. One that is out of range hides its block. */
+KERNEL_INLINE int32_t span_block(const struct job *job, const struct span *span, int32_t head, int32_t row,
+                                 int32_t column)
+{
+    if (job->block_mask.type == TYPE_BOOL)
+        return *VIEW_AT(const volatile uint8_t, &job->block_mask, span->index, head, row, column) != 0;
+
+    int32_t entry = *VIEW_AT(const volatile int32_t, &job->block_mask, span->index, head, row, column);
+    return span_block_is_valid(job, entry) ? entry : BLOCK_HIDDEN;
+}
+
 struct range {
     int32_t begin, end; /* empty if end <= begin */
 };

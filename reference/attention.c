@@ -134,6 +134,24 @@ static bool window_allows(const attnd_op *op, int64_t ahead)
     return (left < 0 || ahead >= -left) && (right < 0 || ahead <= right);
 }
 
+static bool masks_allow(const struct problem *problem, struct place place)
+{
+    const attnd_op *op = problem->op;
+    int64_t rows = op->block_q ? op->block_q : 128, columns = op->block_k ? op->block_k : 128;
+
+    if (op->mask && operand_load(&problem->mask, place) == 0)
+        return false;
+    if (!op->block_mask)
+        return true;
+
+    struct place block = {place.batch, place.head, place.row / rows, place.column / columns};
+    int64_t entry = (int64_t)operand_load(&problem->block_mask, block);
+    if (op->block_mask->dtype == ATTND_BOOL || entry < 2)
+        return entry != 0;
+    return operand_load(&problem->partial_blocks,
+                        (struct place){entry - 2, 0, place.row % rows, place.column % columns}) != 0;
+}
+
 static struct score score_of(const struct keys *keys, const struct query *query, int64_t key)
 {
     const struct problem *problem = keys->problem;
@@ -142,7 +160,7 @@ static struct score score_of(const struct keys *keys, const struct query *query,
     int64_t ahead = keys->sequence.k_start + key - (keys->sequence.q_start + query->index);
     struct score score = {.value = -INFINITY, .cap_slope = 1, .kept = 1};
 
-    if (!window_allows(op, ahead) || (op->mask && operand_load(&problem->mask, place) == 0))
+    if (!window_allows(op, ahead) || !masks_allow(problem, place))
         return score;
 
     double s = dot(problem, query->q, keys->k + key * keys->dim, keys->dim);

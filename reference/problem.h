@@ -10,7 +10,8 @@ struct problem {
     int64_t batch, heads;
     double scale;
 
-    struct operand q, k, v, k_new, v_new, bias, mask, alibi, sinks, dout, block_table;
+    struct operand q, k, v, k_new, v_new, bias, mask, block_mask, partial_blocks, alibi, sinks, dout,
+        block_table;
     struct operand out, lse, stats, keep, dq, dk, dv, dbias, dsinks;
 };
 

@@ -17,6 +17,8 @@ enum {
     FLAG_K_START,
     FLAG_LAYOUT,
     FLAG_WINDOW,
+    FLAG_BLOCK_Q,
+    FLAG_BLOCK_K,
     FLAG_SCALE,
     FLAG_SOFTCAP,
     FLAG_DROPOUT,
@@ -167,6 +169,12 @@ static error_t parse_op(int key, char *text, struct argp_state *state)
     case FLAG_WINDOW:
         parse_window(state, text, op);
         return 0;
+    case FLAG_BLOCK_Q:
+        op->block_q = (uint32_t)flag_integer(state, "--block-q", text, 1, UINT32_MAX);
+        return 0;
+    case FLAG_BLOCK_K:
+        op->block_k = (uint32_t)flag_integer(state, "--block-k", text, 1, UINT32_MAX);
+        return 0;
     case FLAG_SCALE:
         op->scale = (float)flag_number(state, "--scale", text, -FLT_MAX, FLT_MAX);
         op->has_scale = true;
@@ -200,6 +208,8 @@ static const struct argp_option op_options[] = {
     {"layout", FLAG_LAYOUT, "bshd|bhsd", 0, "The axes of q, k, v and out; default: as a file says, else bshd",
      0},
     {"window", FLAG_WINDOW, "LEFT,RIGHT", 0, "How far behind and ahead a query sees; -1: no limit", 0},
+    {"block-q", FLAG_BLOCK_Q, "N", 0, "The queries in a block of block_mask; default: 128", 0},
+    {"block-k", FLAG_BLOCK_K, "N", 0, "The keys in one; default: 128", 0},
     {"scale", FLAG_SCALE, "X", 0, "Default: 1 / sqrt(head dim)", 0},
     {"softcap", FLAG_SOFTCAP, "X", 0, "Scores become X * tanh(score / X)", 0},
     {"dropout", FLAG_DROPOUT, "P", 0, "The probability of dropping a score", 0},

@@ -20,6 +20,8 @@ static const char *const role_names[ROLE_COUNT] = {
     [ROLE_DOUT] = "dout",
     [ROLE_BIAS] = "bias",
     [ROLE_MASK] = "mask",
+    [ROLE_BLOCK_MASK] = "block_mask",
+    [ROLE_PARTIAL_BLOCKS] = "partial_blocks",
     [ROLE_ALIBI] = "alibi",
     [ROLE_SINKS] = "sinks",
     [ROLE_CU_SEQLENS_Q] = "cu_seqlens_q",
@@ -83,7 +85,9 @@ static attnd_status choose_dtype(enum role role, const struct stored_tensor *ten
 
     switch (role) {
     case ROLE_MASK:
-        *dtype = ATTND_BOOL;
+    case ROLE_BLOCK_MASK:
+    case ROLE_PARTIAL_BLOCKS:
+        *dtype = role == ROLE_BLOCK_MASK && is_integer ? ATTND_INT32 : ATTND_BOOL;
         if (tensor->dtype == ATTND_BOOL || is_integer)
             return ATTND_OK;
         return error_set(error, ATTND_INVALID,

@@ -12,6 +12,8 @@ enum role {
     ROLE_DOUT,
     ROLE_BIAS,
     ROLE_MASK,
+    ROLE_BLOCK_MASK,
+    ROLE_PARTIAL_BLOCKS,
     ROLE_ALIBI,
     ROLE_SINKS,
     ROLE_CU_SEQLENS_Q,

@@ -97,6 +97,8 @@ attnd_status metadata_check_options(json_t *metadata, const char *path, const at
         {" kstart ", "--k-start", op->has_k_start, 0},
         {" window windowsize windowleft windowright slidingwindow ", "--window",
          op->has_window_left || op->has_window_right, -1},
+        {" blockq ", "--block-q", op->block_q != 0, 128},
+        {" blockk ", "--block-k", op->block_k != 0, 128},
         {" scale softmaxscale smscale ", "--scale", op->has_scale, NAN},
         {" softcap ", "--softcap", op->softcap != 0, 0},
         {" dropout dropoutp ", "--dropout", op->dropout != 0, 0},

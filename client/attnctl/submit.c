@@ -111,6 +111,7 @@ static const struct argp flags = {
         "Inputs:\n"
         "  q k v          [B,S,H,D], or [S,H,D] or [S,D]; fp16, bf16 or fp32\n"
         "  mask, bias     bool (true is seen) and float, broadcast to [B,H,Sq,Sk]\n"
+        "  block_mask     [B,H,Sq/128,Sk/128]: 0 hides, 1 shows, n is partial_blocks[n-2]\n"
         "  alibi, sinks   [H] or [B,H] slopes, and [H] logits\n"
         "  cu_seqlens_q, cu_seqlens_k   B+1 offsets; q, k, v are then [total,H,D]\n"
         "  dout           runs the backward pass too\n"

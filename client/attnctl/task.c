@@ -212,6 +212,8 @@ attnd_status task_plan(struct task *task, const struct task_options *options, co
     op->v = add_input(task, &in[ROLE_V], added_axes);
     op->bias = add_input(task, &in[ROLE_BIAS], 0);
     op->mask = add_input(task, &in[ROLE_MASK], 0);
+    op->block_mask = add_input(task, &in[ROLE_BLOCK_MASK], 0);
+    op->partial_blocks = add_input(task, &in[ROLE_PARTIAL_BLOCKS], 0);
     op->alibi = add_input(task, &in[ROLE_ALIBI], 0);
     op->sinks = add_input(task, &in[ROLE_SINKS], 0);
     op->cu_seqlens_q = add_input(task, &in[ROLE_CU_SEQLENS_Q], 0);

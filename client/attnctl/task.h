@@ -6,7 +6,7 @@
 #include "client/attnctl/flags.h"
 #include "client/attnctl/inputs.h"
 
-#define TASK_MAX_TENSORS 20
+#define TASK_MAX_TENSORS 22
 #define TASK_MAX_OPS 3
 
 struct task_options {

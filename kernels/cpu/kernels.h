@@ -12,7 +12,8 @@
 #include "kernels/job.h"
 
 enum cpu_pass_kind {
-    PASS_APPEND,         /* unit: a block of one sequence's new rows */
+    PASS_SUMMARY,        /* unit: a row of cells of one summary */
+    PASS_APPEND,         /* a block of one sequence's new rows */
     PASS_FORWARD,        /* a block of the rows that read one KV head, against one split of the keys */
     PASS_JOIN_SPLITS,    /* such a block of rows */
     PASS_QUERY_GRADIENT, /* such a block of rows */
@@ -33,7 +34,8 @@ enum cpu_pass_kind {
 #define CPU_BLOCK_ROW_ELEMENTS (CPU_BLOCK_ROWS * 128)
 #define CPU_BLOCK_KEYS 256
 #define CPU_BLOCK_KEY_ELEMENTS (CPU_BLOCK_KEYS * 128)
-#define CPU_TILE_ROWS 96 /* the most rows whose scores are held at once */
+#define CPU_TILE_ROWS 96        /* the most rows whose scores are held at once */
+#define CPU_MASKED_TILE_ROWS 64 /* in its place under a mask, so that tiles do not straddle its blocks */
 #define CPU_APPEND_ROWS 16
 #define CPU_COPY_ELEMENTS (32 << 10)
 #define CPU_TASK_BYTES (2816 << 10)
@@ -45,6 +47,29 @@ enum {
     PARTIAL_VALUES,
 };
 
+/* A summary says what a mask or a bias holds in each square cell of this many queries and keys. */
+#define CPU_CELL 16
+
+enum cpu_summary_kind {
+    SUMMARY_MASK,
+    SUMMARY_BIAS,
+    SUMMARY_PARTIAL_BLOCKS,
+    SUMMARIES,
+};
+
+/* A byte for each cell, row-major. An axis along which the source is broadcast has one cell. */
+struct cpu_summary {
+    const struct view *source;
+    int64_t batches, heads, rows, columns; /* all 0 if the job has no such source, or it is too large */
+    int32_t queries, keys;                 /* of the source */
+    size_t offset;                         /* in the scratch memory */
+};
+
+static inline int64_t cpu_summary_rows(const struct cpu_summary *summary)
+{
+    return summary->batches * summary->heads * summary->rows;
+}
+
 /* How a job is cut into units. It follows from the job and the device alone. */
 struct cpu_tiling {
     const struct job *job;
@@ -52,8 +77,16 @@ struct cpu_tiling {
     int32_t block_rows, block_keys;
     int64_t row_blocks, key_blocks;
     int32_t splits;
-    bool decode;     /* so few rows that K and V are used where they lie, not packed */
-    float *partials; /* if splits > 1: [units of PASS_JOIN_SPLITS][splits][block_rows] results */
+    int32_t tile_rows; /* of the backward pass */
+    bool decode;       /* so few rows that K and V are used where they lie, not packed */
+
+    bool masked;       /* the job has a mask, a bias or a block_mask */
+    bool mask_by_head; /* one of them varies with the head */
+    int32_t mask_rows; /* their cells are the same for this many queries, from a multiple of it */
+    struct cpu_summary summaries[SUMMARIES];
+
+    /* If splits > 1, [units of PASS_JOIN_SPLITS][splits][block_rows] results. Then the summaries. */
+    char *scratch;
 };
 
 /* `task` is at least CPU_TASK_BYTES, aligned to a cache line. It holds what earlier units left, other

@@ -15,9 +15,13 @@
 /* The most that a thread may hold of one KV head's dq. */
 #define HEAD_GRADIENT_MAX_BYTES (8 * MIB)
 
+/* Enough for 2^34 scores. Beyond it, every cell is taken to be partly hidden. */
+#define SUMMARY_MAX_BYTES (64 * MIB)
+
 /* Rough costs on one core. */
 #define UNIT_NS 100.0
 #define SCORE_NS 0.15
+#define SUMMARY_ELEMENT_NS 0.05
 #define DROPOUT_NS 1.0
 #define ELEMENT_NS 0.15 /* to fetch an element and pack or convert it */
 
@@ -27,7 +31,7 @@
 
 #define CPU_FEATURES                                                                                    \
     (FEATURES_PLAIN | FEATURE_SOFTCAP | FEATURE_ALIBI | FEATURE_BIAS | FEATURE_MASK | FEATURE_DROPOUT | \
-     FEATURE_DBIAS)
+     FEATURE_DBIAS | FEATURE_BLOCK_MASK)
 
 struct planner {
     struct cpu_plan *plan;
@@ -142,6 +146,58 @@ static void plan_append(struct planner *planner)
         plan_add(planner, PASS_APPEND, job->count * DIV_UP(rows, CPU_APPEND_ROWS), elements * ELEMENT_NS);
 }
 
+/* Returns the time that it takes to make. */
+static double plan_summary(struct cpu_plan *plan, enum cpu_summary_kind kind, const struct view *source,
+                           int32_t batches, int64_t queries, int64_t keys)
+{
+    struct cpu_summary summary = {
+        .source = source,
+        .batches = source->batch ? batches : 1,
+        .heads = source->head ? plan->tiling.job->heads : 1,
+        .queries = (int32_t)(source->row ? queries : MIN(queries, 1)),
+        .keys = (int32_t)(source->column ? keys : MIN(keys, 1)),
+        .offset = plan->scratch_bytes,
+    };
+
+    summary.rows = DIV_UP(summary.queries, CPU_CELL);
+    summary.columns = DIV_UP(summary.keys, CPU_CELL);
+    double bytes = (double)cpu_summary_rows(&summary) * (double)summary.columns;
+    if (!view_is_present(source) || bytes == 0 || bytes > SUMMARY_MAX_BYTES)
+        return 0;
+    plan->tiling.summaries[kind] = summary;
+
+    /* Cells are loaded a block of keys at a time, even from the last one. */
+    plan->scratch_bytes += (size_t)bytes + CPU_BLOCK_KEYS / CPU_CELL;
+    return bytes * CPU_CELL * MIN(summary.queries, CPU_CELL) * SUMMARY_ELEMENT_NS;
+}
+
+static void plan_summaries(struct planner *planner)
+{
+    const struct job *job = planner->job;
+    struct cpu_plan *plan = planner->plan;
+    double ns = plan_summary(plan, SUMMARY_MASK, &job->mask, job->count, job->seq_q, job->seq_k);
+    int64_t units = 0;
+
+    ns += plan_summary(plan, SUMMARY_BIAS, &job->bias, job->count, job->seq_q, job->seq_k);
+    ns += plan_summary(plan, SUMMARY_PARTIAL_BLOCKS, &job->partial_blocks, job->partial_count, job->block_q,
+                       job->block_k);
+    for (int i = 0; i < SUMMARIES; i++)
+        units += cpu_summary_rows(&plan->tiling.summaries[i]);
+    plan_add(planner, PASS_SUMMARY, units, ns);
+}
+
+static void plan_masks(struct cpu_tiling *tiling)
+{
+    const struct job *job = tiling->job;
+
+    tiling->masked = job->features & (FEATURE_MASK | FEATURE_BIAS | FEATURE_BLOCK_MASK);
+    tiling->mask_by_head = job->mask.head || job->bias.head || job->block_mask.head;
+    tiling->mask_rows = job->mask.row || job->bias.row || job->partial_blocks.row ? CPU_CELL
+                        : job->block_mask.row                                     ? job->block_q
+                                                                                  : JOB_MAX_LENGTH;
+    tiling->tile_rows = tiling->mask_rows < JOB_MAX_LENGTH ? CPU_MASKED_TILE_ROWS : CPU_TILE_ROWS;
+}
+
 static int32_t choose_splits(const struct planner *planner, int64_t units, double ns)
 {
     int64_t wanted = (int64_t)planner->threads * SPLIT_UNITS_PER_THREAD;
@@ -159,15 +215,16 @@ static void plan_forward(struct planner *planner)
     int64_t units = row_units(planner);
     double ns = attend_ns(planner);
 
-    plan_append(planner);
     tiling->splits = choose_splits(planner, units, ns);
-    plan_add(planner, PASS_FORWARD, units * tiling->splits, ns);
-    if (tiling->splits > 1) {
-        int64_t floats = units * tiling->splits * tiling->block_rows * (PARTIAL_VALUES + planner->job->dim_v);
 
-        planner->plan->partial_bytes = (size_t)floats * sizeof(float);
+    int64_t splits = tiling->splits > 1 ? units * tiling->splits : 0;
+    int64_t floats = splits * tiling->block_rows * (PARTIAL_VALUES + planner->job->dim_v);
+    planner->plan->scratch_bytes = (size_t)floats * sizeof(float);
+    plan_summaries(planner);
+    plan_append(planner);
+    plan_add(planner, PASS_FORWARD, units * tiling->splits, ns);
+    if (tiling->splits > 1)
         plan_add(planner, PASS_JOIN_SPLITS, units, (double)floats * ELEMENT_NS);
-    }
 }
 
 static int64_t bias_units(const struct cpu_tiling *tiling)
@@ -214,6 +271,7 @@ static void plan_backward(struct planner *planner)
     const struct cpu_tiling *tiling = &planner->plan->tiling;
     double ns = attend_ns(planner);
 
+    plan_summaries(planner);
     if (!plan_head_gradient(planner, ns)) {
         plan_add(planner, PASS_QUERY_GRADIENT, row_units(planner), 2 * ns);
         plan_add(planner, PASS_KEY_GRADIENT, tiling->key_blocks * job->count * job->kv_heads, 2.5 * ns);
@@ -238,6 +296,7 @@ static void plan_attention(struct planner *planner, const struct cpu_isa *isa)
     if (!tiling->decode && isa->by_type[job->k.type].kernels)
         planner->engine = isa->by_type[job->k.type];
     plan_blocks(planner);
+    plan_masks(tiling);
     if (job->kind == JOB_FORWARD)
         plan_forward(planner);
     else

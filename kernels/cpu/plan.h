@@ -4,7 +4,7 @@
 
 #include "kernels/cpu/isa.h"
 
-#define CPU_MAX_PASSES 4
+#define CPU_MAX_PASSES 6
 
 struct cpu_planned_pass {
     enum cpu_pass_kind kind;
@@ -14,8 +14,8 @@ struct cpu_planned_pass {
 
 struct cpu_plan {
     const struct cpu_kernels *kernels;
-    struct cpu_tiling tiling; /* whoever runs the plan sets `partials` */
-    size_t partial_bytes, task_bytes;
+    struct cpu_tiling tiling; /* whoever runs the plan sets `scratch` */
+    size_t scratch_bytes, task_bytes;
     unsigned pass_count;
     struct cpu_planned_pass passes[CPU_MAX_PASSES];
     uint64_t cost_ns; /* roughly, on all the threads that it can use */

@@ -56,8 +56,8 @@ void cpu_run_deinit(struct cpu_run *run, struct cpu_runner *runner)
 {
     list_for_each_safe (struct task, task, &run->paused, link)
         scratch_return(&runner->scratch, task);
-    if (run->plan.tiling.partials)
-        scratch_return(&runner->scratch, run->plan.tiling.partials);
+    if (run->plan.tiling.scratch)
+        scratch_return(&runner->scratch, run->plan.tiling.scratch);
 }
 
 static bool run_may_pause(const struct cpu_run *run)
@@ -71,7 +71,7 @@ size_t cpu_run_scratch_bytes(const struct cpu_run *run, const struct cpu_runner 
 
     for (unsigned i = 0; run_may_pause(run) && i < run->plan.pass_count; i++)
         units = MAX(units, run->plan.passes[i].units);
-    return run->plan.partial_bytes + (size_t)MIN(units, runner->threads) * run->plan.task_bytes;
+    return run->plan.scratch_bytes + (size_t)MIN(units, runner->threads) * run->plan.task_bytes;
 }
 
 static bool deadline_has_passed(uint64_t deadline)
@@ -189,14 +189,14 @@ static void run_end_round(struct cpu_run *run)
     atomic_store_explicit(&run->next_unit, 0, memory_order_relaxed);
 }
 
-static attnd_status run_take_partials(struct cpu_run *run, struct scratch_pool *scratch, attnd_error *error)
+static attnd_status run_take_scratch(struct cpu_run *run, struct scratch_pool *scratch, attnd_error *error)
 {
     struct cpu_tiling *tiling = &run->plan.tiling;
 
-    if (run->plan.partial_bytes == 0 || tiling->partials)
+    if (run->plan.scratch_bytes == 0 || tiling->scratch)
         return ATTND_OK;
-    tiling->partials = scratch_take(scratch, run->plan.partial_bytes);
-    return tiling->partials ? ATTND_OK : error_no_memory(error);
+    tiling->scratch = scratch_take(scratch, run->plan.scratch_bytes);
+    return tiling->scratch ? ATTND_OK : error_no_memory(error);
 }
 
 attnd_status cpu_runner_run(struct cpu_runner *runner, struct cpu_run *const *runs, unsigned count,
@@ -207,7 +207,7 @@ attnd_status cpu_runner_run(struct cpu_runner *runner, struct cpu_run *const *ru
     if (count == 1 && run_may_pause(runs[0]))
         round.deadline = deadline;
     for (unsigned i = 0; i < count; i++) {
-        TRY(run_take_partials(runs[i], &runner->scratch, error));
+        TRY(run_take_scratch(runs[i], &runner->scratch, error));
         round.task_bytes = MAX(round.task_bytes, runs[i]->plan.task_bytes);
     }
     for (unsigned threads; (threads = round_threads(&round, runner->threads)) > 0;) {

@@ -195,6 +195,12 @@ typedef struct attnd_op {
 
     const attnd_tensor *src;
     const attnd_tensor *dst;
+
+    /* Block sparsity. An entry of 0 hides its block, 1 shows it, and n from 2 on shows what
+     * partial_blocks[n - 2] shows. */
+    const attnd_tensor *block_mask;     /* bool or int32, broadcast to [B, H, Sq / block_q, Sk / block_k] */
+    const attnd_tensor *partial_blocks; /* optional; bool [N, block_q, block_k] */
+    uint32_t block_q, block_k;          /* multiples of 64; default 128 */
 } attnd_op;
 
 #ifdef __cplusplus

@@ -42,6 +42,11 @@ struct axes axes_of_table(const attnd_tensor *tensor)
     return axes_pick(tensor, (int[]){0, LACKS, LACKS, 1});
 }
 
+struct axes axes_of_blocks(const attnd_tensor *tensor)
+{
+    return axes_pick(tensor, (int[]){0, LACKS, 1, 2});
+}
+
 /* Whether one step of `stride` goes just past the whole of an axis. */
 static bool axes_continue(const struct axes *axes, int axis, int64_t stride)
 {

@@ -30,5 +30,8 @@ struct axes axes_ending_at(const attnd_tensor *tensor, enum axis last);
 /* A block table: (batch, column). */
 struct axes axes_of_table(const attnd_tensor *tensor);
 
+/* partial_blocks: (batch, row, column). */
+struct axes axes_of_blocks(const attnd_tensor *tensor);
+
 /* Folds two tensors of one shape onto as few axes as their strides allow. False if four are too few. */
 bool axes_of_copy(const attnd_tensor *src, const attnd_tensor *dst, struct axes *from, struct axes *to);

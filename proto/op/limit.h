@@ -12,7 +12,8 @@
 #define LIMIT_HEAD_DIM 512
 #define LIMIT_LENGTH ((1 << 30) - 1) /* of a sequence, and of a batch or a count of heads */
 #define LIMIT_POSITION ((int64_t)1 << 60)
-#define LIMIT_SEQUENCES 1024 /* in one op */
+#define LIMIT_BLOCK_LENGTH (1 << 16) /* of a block_mask's blocks */
+#define LIMIT_SEQUENCES 1024         /* in one op */
 #define LIMIT_LAYERS 1024
 #define LIMIT_KV_HEADS 4096           /* of a sequence that the daemon keeps */
 #define LIMIT_TABLE_ENTRIES (1 << 24) /* of offsets, lengths or a block table */

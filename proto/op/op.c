@@ -47,6 +47,10 @@ static const struct field fields[] = {
     {OPTION(softcap, FIELD_F32, PASSES)},
     {TENSOR(bias, PASSES)},
     {TENSOR(mask, PASSES)},
+    {TENSOR(block_mask, PASSES)},
+    {TENSOR(partial_blocks, PASSES)},
+    {OPTION(block_q, FIELD_U32, PASSES)},
+    {OPTION(block_k, FIELD_U32, PASSES)},
     {TENSOR(alibi, PASSES)},
     {TENSOR(sinks, PASSES)},
 

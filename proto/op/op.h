@@ -5,7 +5,7 @@
 #include "proto/op/field.h"
 #include "proto/op/limit.h"
 
-#define OP_MAX_TENSORS 33
+#define OP_MAX_TENSORS 35
 
 struct op_tensor {
     const struct field *field;

@@ -9,6 +9,9 @@
 #include "proto/op/limit.h"
 #include "proto/op/tensor.h"
 
+#define BLOCK_STEP 64
+#define BLOCK_DEFAULT 128
+
 /* What the steps of one validation hand on. */
 struct validation {
     const attnd_op *op;
@@ -78,6 +81,10 @@ static attnd_status check_company(const attnd_op *op, attnd_error *error)
          "max_seqlen_k: applies only with cu_seqlens_k, k_lengths or sequences"},
         {op->kind == ATTND_BACKWARD && !op->lse && !op->stats,
          "lse: is missing; backward needs the forward pass's lse or stats"},
+        {op->block_q && !op->block_mask, "block_q: applies only with block_mask"},
+        {op->block_k && !op->block_mask, "block_k: applies only with block_mask"},
+        {op->partial_blocks && (!op->block_mask || op->block_mask->dtype != ATTND_INT32),
+         "partial_blocks: needs an int32 block_mask, whose entries from 2 on refer to them"},
         {op->dbias && !op->bias, "dbias: there is no bias"},
         {op->dsinks && !op->sinks, "dsinks: there are no sinks"},
         {op->a_out && !op->a_lse && !op->a_stats, "a_lse: is missing; give it or a_stats"},
@@ -280,18 +287,20 @@ static attnd_status check_results(struct validation *v, bool packed, enum dtype_
     return check_stats(v, "stats", v->op->stats, packed, true);
 }
 
-/* Where lengths vary, a bias or a mask need only cover the longest, and so becomes a bound on them. */
+/* An element covers `block` queries or keys. Where lengths vary, a bias or a mask need only cover the
+ * longest, and so becomes a bound on them. */
 static attnd_status check_score_axis(struct validation *v, const char *name, const char *axis, int64_t length,
-                                     bool varies, int64_t *seq)
+                                     int64_t block, bool varies, int64_t *seq)
 {
     if (!varies)
-        return expect_length(name, axis, length, *seq, true, v->error);
-    if (length != 1)
-        *seq = MIN(*seq, length);
+        return expect_length(name, axis, length, DIV_UP(*seq, block), true, v->error);
+    if (length != 1 && length < *seq)
+        *seq = MIN(*seq, length * block);
     return ATTND_OK;
 }
 
-static attnd_status check_per_score(struct validation *v, const char *name, const attnd_tensor *tensor)
+static attnd_status check_per_score(struct validation *v, const char *name, const attnd_tensor *tensor,
+                                    int64_t block_q, int64_t block_k)
 {
     const attnd_op *op = v->op;
     struct op_shape *shape = v->shape;
@@ -302,9 +311,47 @@ static attnd_status check_per_score(struct validation *v, const char *name, cons
     struct axes axes = axes_ending_at(tensor, AXIS_COLUMN);
     TRY(expect_length(name, "batch", axes.shape[AXIS_BATCH], shape->batch, true, v->error));
     TRY(expect_length(name, "head count", axes.shape[AXIS_HEAD], shape->heads, true, v->error));
-    TRY(check_score_axis(v, name, "the query axis", axes.shape[AXIS_ROW], op->cu_seqlens_q, &shape->seq_q));
-    return check_score_axis(v, name, "the key axis", axes.shape[AXIS_COLUMN],
+    TRY(check_score_axis(v, name, "the query axis", axes.shape[AXIS_ROW], block_q, op->cu_seqlens_q,
+                         &shape->seq_q));
+    return check_score_axis(v, name, "the key axis", axes.shape[AXIS_COLUMN], block_k,
                             op->cu_seqlens_k || op->k_lengths || op->sequences, &shape->seq_k);
+}
+
+static attnd_status check_block_length(const char *name, uint32_t given, int64_t *length, attnd_error *error)
+{
+    if (given % BLOCK_STEP != 0)
+        return error_set(error, ATTND_INVALID, "%s: is %u but must be a multiple of %d", name, given,
+                         BLOCK_STEP);
+    *length = given ? given : BLOCK_DEFAULT;
+    return expect_within_limit(name, "the length", *length, LIMIT_BLOCK_LENGTH, error);
+}
+
+static attnd_status check_partial_blocks(struct validation *v)
+{
+    const char *name = "partial_blocks";
+    const attnd_tensor *blocks = v->op->partial_blocks;
+
+    TRY(expect_dtype(name, blocks, ATTND_BOOL, v->error));
+    TRY(expect_rank(name, blocks, 3, "[N, block_q, block_k]", v->error));
+    TRY(expect_within_limit(name, "the count", blocks->shape[0], LIMIT_LENGTH, v->error));
+    TRY(expect_length(name, "the query axis", blocks->shape[1], v->shape->block_q, false, v->error));
+    return expect_length(name, "the key axis", blocks->shape[2], v->shape->block_k, false, v->error);
+}
+
+static attnd_status check_block_mask(struct validation *v)
+{
+    const attnd_op *op = v->op;
+    struct op_shape *shape = v->shape;
+
+    if (!op->block_mask)
+        return ATTND_OK;
+    if (op->block_mask->dtype != ATTND_BOOL && op->block_mask->dtype != ATTND_INT32)
+        return error_set(v->error, ATTND_INVALID, "block_mask: dtype is %s but must be bool or int32",
+                         dtype_name(op->block_mask->dtype));
+    TRY(check_block_length("block_q", op->block_q, &shape->block_q, v->error));
+    TRY(check_block_length("block_k", op->block_k, &shape->block_k, v->error));
+    TRY(check_per_score(v, "block_mask", op->block_mask, shape->block_q, shape->block_k));
+    return op->partial_blocks ? check_partial_blocks(v) : ATTND_OK;
 }
 
 static attnd_status check_per_head(struct validation *v, const char *name, const attnd_tensor *tensor,
@@ -342,12 +389,13 @@ static attnd_status check_forward(struct validation *v)
     TRY(check_results(v, op->cu_seqlens_q, SAME_OR_FP32));
     if (op->bias) {
         TRY(expect_dtype_of("bias", op->bias->dtype, &v->q, true, v->error));
-        TRY(check_per_score(v, "bias", op->bias));
+        TRY(check_per_score(v, "bias", op->bias, 1, 1));
     }
     if (op->mask) {
         TRY(expect_dtype("mask", op->mask, ATTND_BOOL, v->error));
-        TRY(check_per_score(v, "mask", op->mask));
+        TRY(check_per_score(v, "mask", op->mask, 1, 1));
     }
+    TRY(check_block_mask(v));
     TRY(check_per_head(v, "alibi", op->alibi, true));
     TRY(check_per_head(v, "sinks", op->sinks, false));
     return check_rng_state(v);
@@ -366,6 +414,19 @@ static attnd_status check_same_shape(const char *name, const attnd_tensor *tenso
     return ATTND_OK;
 }
 
+static attnd_status check_covers_scores(struct validation *v, const char *name, const attnd_tensor *tensor,
+                                        int64_t block_q, int64_t block_k)
+{
+    if (!tensor)
+        return ATTND_OK;
+
+    struct axes axes = axes_ending_at(tensor, AXIS_COLUMN);
+    int64_t rows = DIV_UP(v->shape->seq_q, block_q), columns = DIV_UP(v->shape->seq_k, block_k);
+    TRY(expect_length(name, "the query axis", MIN(axes.shape[AXIS_ROW], rows), rows, true, v->error));
+    return expect_length(name, "the key axis", MIN(axes.shape[AXIS_COLUMN], columns), columns, true,
+                         v->error);
+}
+
 static attnd_status check_dbias(struct validation *v)
 {
     const attnd_op *op = v->op;
@@ -382,13 +443,8 @@ static attnd_status check_dbias(struct validation *v)
         v->shape->seq_q = axes.shape[AXIS_ROW];
     if (axes.shape[AXIS_COLUMN] > 1)
         v->shape->seq_k = axes.shape[AXIS_COLUMN];
-    if (!op->mask)
-        return ATTND_OK;
-    axes = axes_ending_at(op->mask, AXIS_COLUMN);
-    TRY(expect_length("mask", "the query axis", MIN(axes.shape[AXIS_ROW], v->shape->seq_q), v->shape->seq_q,
-                      true, v->error));
-    return expect_length("mask", "the key axis", MIN(axes.shape[AXIS_COLUMN], v->shape->seq_k),
-                         v->shape->seq_k, true, v->error);
+    TRY(check_covers_scores(v, "mask", op->mask, 1, 1));
+    return check_covers_scores(v, "block_mask", op->block_mask, v->shape->block_q, v->shape->block_k);
 }
 
 static attnd_status check_backward(struct validation *v)

@@ -12,6 +12,7 @@ struct op_shape {
     int64_t total_q, total_k; /* rows of packed tensors */
     int64_t new_rows;
     int64_t page_size, page_count; /* of a caller's pages */
+    int64_t block_q, block_k;      /* of a block_mask */
 };
 
 /* Checks the options, dtypes and shapes. */

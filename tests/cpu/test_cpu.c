@@ -100,6 +100,84 @@ START_TEST(options_match_float64)
 }
 END_TEST
 
+enum hider {
+    BY_MASK,
+    BY_BIAS,
+    BY_BLOCK_MASK,
+    HIDERS,
+};
+
+/* Stripes of hidden keys, of every width up to a few cells, that shift from row to row. No row sees the keys
+ * from 64 to 127. */
+static bool stripes_show(int64_t query, int64_t key)
+{
+    int64_t place = key + query / 3;
+
+    return key / 64 != 1 && place % 112 >= place / 112 * 37 % 90;
+}
+
+static const attnd_tensor *new_stripes(struct trial *trial, attnd_dtype dtype, uint32_t rank,
+                                       const int64_t *shape)
+{
+    const attnd_tensor *tensor = trial_tensor(trial, dtype, rank, shape);
+    int64_t keys = shape[rank - 1];
+
+    for (int64_t i = 0; i < element_count(tensor); i++) {
+        bool shows = stripes_show(i / keys, i % keys);
+
+        element_set(tensor, i, dtype == ATTND_BOOL ? shows : shows ? 0 : -INFINITY);
+    }
+    return tensor;
+}
+
+static struct trial *new_masked_trial(attnd_dtype dtype, struct trial_shape shape, enum hider hider)
+{
+    struct trial *trial = trial_new_forward(dtype, shape, (attnd_op){0});
+    attnd_op *op = &trial->op;
+    int64_t columns = DIV_UP(shape.keys, 64);
+
+    if (hider == BY_MASK) {
+        op->mask = new_stripes(trial, ATTND_BOOL, 2, (int64_t[]){shape.queries, shape.keys});
+    } else if (hider == BY_BIAS) {
+        op->bias = new_stripes(trial, dtype, 2, (int64_t[]){shape.queries, shape.keys});
+    } else {
+        op->block_q = op->block_k = 64;
+        op->partial_blocks = new_stripes(trial, ATTND_BOOL, 3, (int64_t[]){2, 64, 64});
+        op->block_mask = trial_tensor(trial, ATTND_INT32, 2, (int64_t[]){DIV_UP(shape.queries, 64), columns});
+        for (int64_t i = 0; i < element_count(op->block_mask); i++)
+            element_set(op->block_mask, i, i % columns == 1 ? 0 : (double)((i + 3) % 4));
+    }
+    return trial;
+}
+
+START_TEST(masks_match_float64)
+{
+    poison_scratch(dtype_of(_i));
+    check_both_passes(new_masked_trial(dtype_of(_i), shapes[_i / DTYPES], (_i + _i / DTYPES) % HIDERS));
+}
+END_TEST
+
+/* A product that took in the hidden values would give NaN, even with weights of 0. */
+START_TEST(hidden_tiles_are_not_computed)
+{
+    struct trial_shape shape = {1, 1, 1, _i < HIDERS ? 100 : 1, 300, 16};
+    struct trial *forward = new_masked_trial(ATTND_BF16, shape, _i % HIDERS);
+
+    for (int64_t i = 64 * shape.dim; i < 128 * shape.dim; i++) {
+        element_set(forward->op.k, i, NAN);
+        element_set(forward->op.v, i, NAN);
+    }
+
+    struct trial *backward = trial_new_backward(forward);
+    trial_run(forward, device);
+    trial_run(backward, device);
+    for (int64_t i = 0; i < element_count(forward->op.out); i++)
+        ck_assert(isfinite(element_get(forward->op.out, i)) && isfinite(element_get(backward->op.dq, i)));
+    trial_free(backward);
+    trial_free(forward);
+}
+END_TEST
+
 /* One late key is far above a maximum that the earlier ones set. */
 START_TEST(a_maximum_may_leap)
 {
@@ -335,6 +413,8 @@ static Suite *make_suite(const char *name)
 
     tcase_add_loop_test(tests, plain_ops_match_float64_whatever_ran_before, 0, DTYPES * ARRAY_SIZE(shapes));
     tcase_add_loop_test(tests, options_match_float64, 0, DTYPES * ARRAY_SIZE(shapes));
+    tcase_add_loop_test(tests, masks_match_float64, 0, DTYPES * ARRAY_SIZE(shapes));
+    tcase_add_loop_test(tests, hidden_tiles_are_not_computed, 0, 2 * HIDERS);
     tcase_add_loop_test(tests, a_maximum_may_leap, 0, DTYPES * 3);
     tcase_add_loop_test(tests, a_long_fp32_sum_keeps_its_digits, 0, 2);
     tcase_add_test(tests, a_broadcast_dbias_of_no_queries_is_zero);

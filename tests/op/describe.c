@@ -59,6 +59,9 @@ void scene_describe(struct rig *rig, const struct scene *scene)
     say_options(rig, &scene->op);
     say_grid(rig, "bias", scene->bias);
     say_grid(rig, "mask", scene->mask);
+    say_grid(rig, "block_mask", scene->block_mask);
+    say(rig, scene->block_mask.dtype != 0, " blocks=%ux%u partial=%" PRId64, scene->op.block_q,
+        scene->op.block_k, scene->partial_count);
     say(rig, scene->alibi_rank != 0, " alibi");
     say(rig, scene->sinks, " sinks");
     say(rig, scene->rng_state, " rng_state");

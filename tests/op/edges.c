@@ -289,6 +289,37 @@ START_TEST(check_computes_nothing_and_names_the_fault)
 }
 END_TEST
 
+static void expect_refusal(const attnd_op *op, const char *words)
+{
+    attnd_error error = ATTND_ERROR_INIT;
+
+    ck_assert_int_ne(attnd_check(rig.client, op, &error), ATTND_OK);
+    ck_assert_msg(strstr(error.message, words), "%s", error.message);
+}
+
+START_TEST(malformed_block_masks_are_refused)
+{
+    attnd_tensor rows = attnd_tensor_dense(ATTND_FP16, SHAPE(2, 300, 4, 64)), out = rows;
+    attnd_tensor table = attnd_tensor_dense(ATTND_INT32, SHAPE(3, 3));
+    attnd_tensor partial = attnd_tensor_dense(ATTND_BOOL, SHAPE(5, 128, 64));
+    attnd_op op = {.size = sizeof op, .q = &rows, .k = &rows, .v = &rows, .out = &out, .block_k = 64};
+
+    expect_refusal(&op, "block_k: applies only with block_mask");
+    op.block_mask = &table;
+    expect_refusal(&op, "block_mask: the key axis is 3 but must be 5");
+    op.block_k = 100;
+    expect_refusal(&op, "block_k: is 100 but must be a multiple of 64");
+    op.block_k = 0;
+    op.partial_blocks = &partial;
+    expect_refusal(&op, "partial_blocks: the key axis is 64 but must be 128");
+    table.dtype = ATTND_BOOL;
+    expect_refusal(&op, "partial_blocks: needs an int32 block_mask");
+    op.partial_blocks = NULL;
+    table.dtype = ATTND_INT64;
+    expect_refusal(&op, "block_mask: dtype is int64 but must be bool or int32");
+}
+END_TEST
+
 void suite_add_edges(Suite *suite)
 {
     TCase *group = suite_add_group(suite, "edges");
@@ -312,4 +343,5 @@ void suite_add_edges(Suite *suite)
     tcase_add_loop_test(group, every_option_at_once, 0, DTYPE_COUNT);
     tcase_add_loop_test(group, deterministic_backward_repeats_its_bits, 0, 2 * DTYPE_COUNT);
     tcase_add_test(group, check_computes_nothing_and_names_the_fault);
+    tcase_add_test(group, malformed_block_masks_are_refused);
 }

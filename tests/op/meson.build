@@ -9,6 +9,7 @@ test_op = executable(
     'large.c',
     'merge.c',
     'numbers.c',
+    'pattern.c',
     'property.c',
     'rig.c',
     'scene.c',

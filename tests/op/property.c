@@ -5,7 +5,9 @@
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
+#include "tests/op/pattern.h"
 #include "tests/op/suite.h"
 
 #define DEFAULT_CASES 200
@@ -14,6 +16,10 @@
  * one for every so many of the small. */
 #define FIRST_BIG_SEED 1000000
 #define SMALL_PER_BIG 20
+
+/* Seeds from here up draw masks with structure, over lengths of several tiles. */
+#define FIRST_MASKED_SEED 2000000
+#define SMALL_PER_MASKED 3
 
 /* Multiply-adds in a forward pass. */
 #define SMALL_WORK 8000000
@@ -87,6 +93,20 @@ static void draw_big_sizes(struct scene *scene)
     } while (scene->queries <= 4 || work_of(scene, 0) < BIG_WORK_LOW || work_of(scene, 0) > BIG_WORK_HIGH);
 }
 
+/* A third are steps of decoding. Small dims keep the others quick. */
+static void draw_masked_sizes(struct scene *scene)
+{
+    bool decodes = chance(0.3);
+
+    scene->dtype = (attnd_dtype)PICK(ATTND_FP16, ATTND_FP16, ATTND_BF16, ATTND_BF16, ATTND_FP32);
+    do {
+        scene->dim = scene->dim_v = PICK(16, 40, 64, 64, 64, 128, 128, 256);
+        draw_heads(scene);
+        scene->queries = decodes ? draw(1, 4) : chance(0.3) ? PICK(128, 256, 320) : draw(65, 400);
+        scene->keys = decodes ? draw(200, 1500) : chance(0.5) ? scene->queries : draw(130, 600);
+    } while (work_of(scene, 16) > BIG_WORK_HIGH);
+}
+
 static void draw_positions(struct scene *scene)
 {
     attnd_op *op = &scene->op;
@@ -144,6 +164,27 @@ static void draw_scores(struct scene *scene, bool big)
     }
 }
 
+static void draw_block_mask(struct scene *scene)
+{
+    scene->block_mask = draw_grid(chance(0.7) ? ATTND_INT32 : ATTND_BOOL);
+    scene->partial_count = scene->block_mask.dtype == ATTND_INT32 ? PICK(0, 1, 3) : 0;
+    scene->op.block_q = (uint32_t)PICK(0, 64, 64, 128, 192);
+    scene->op.block_k = (uint32_t)PICK(0, 64, 64, 128, 192);
+}
+
+/* One of the three kinds, and now and then others with it. */
+static void draw_masks(struct scene *scene)
+{
+    int64_t kind = draw(0, 2);
+
+    if (kind == 0 || chance(0.15))
+        scene->mask = draw_grid(ATTND_BOOL);
+    if (kind == 1 || chance(0.15))
+        scene->bias = draw_grid(chance(0.5) ? scene->dtype : ATTND_FP32);
+    if (kind == 2 || chance(0.15))
+        draw_block_mask(scene);
+}
+
 static void draw_cache(struct scene *scene)
 {
     scene->cache = chance(0.6) ? CACHE_PAGED : CACHE_DENSE;
@@ -173,13 +214,18 @@ static void draw_sequences(struct scene *scene)
     }
 }
 
-static struct scene draw_scene(bool big)
+static struct scene draw_scene(int seed)
 {
     struct scene scene = {0};
+    bool big = seed >= FIRST_BIG_SEED, masked = seed >= FIRST_MASKED_SEED;
 
-    (big ? draw_big_sizes : draw_small_sizes)(&scene);
-    draw_positions(&scene);
-    draw_scores(&scene, big);
+    (masked ? draw_masked_sizes : big ? draw_big_sizes : draw_small_sizes)(&scene);
+    if (!masked || chance(0.4)) {
+        draw_positions(&scene);
+        draw_scores(&scene, big);
+    }
+    if (masked)
+        draw_masks(&scene);
     scene.op.layout = chance(0.3) ? ATTND_BHSD : ATTND_BSHD;
     scene.packed = chance(0.25);
     if (chance(0.25))
@@ -202,6 +248,24 @@ static void hide_by_bias(const attnd_tensor *bias)
             element_set(bias, i, -INFINITY);
 }
 
+static void fill_patterns(const attnd_op *op)
+{
+    const attnd_tensor *tensors[] = {op->mask, op->bias, op->partial_blocks};
+
+    for (size_t i = 0; i < ARRAY_SIZE(tensors); i++)
+        if (tensors[i])
+            pattern_fill(&rig, tensors[i]);
+}
+
+/* A GPU whose kernels do not list the feature must say so. */
+static bool refuses_block_mask(const attnd_op *op)
+{
+    attnd_error error = ATTND_ERROR_INIT;
+
+    return strcmp(rig.device.name, "cpu") != 0 && attnd_check(rig.client, op, &error) == ATTND_UNSUPPORTED &&
+           strncmp(error.message, "block_mask:", 11) == 0;
+}
+
 START_TEST(random_op_matches_float64)
 {
     rig.noise.state = (uint64_t)_i;
@@ -210,12 +274,16 @@ START_TEST(random_op_matches_float64)
     rig.placement = (enum placement)draw(ON_HOST, ON_EITHER);
     rig.scrambled = chance(_i < FIRST_BIG_SEED ? 0.5 : 0.2);
 
-    struct scene scene = draw_scene(_i >= FIRST_BIG_SEED);
+    struct scene scene = draw_scene(_i);
     scene_describe(&rig, &scene);
     scene_build(&rig, &scene);
-    if (scene.op.bias && chance(0.2))
+    if (_i >= FIRST_MASKED_SEED)
+        fill_patterns(&scene.op);
+    else if (scene.op.bias && chance(0.2))
         hide_by_bias(scene.op.bias);
-    if (!scene.packed && !scene.cache && chance(0.15))
+    if (scene.op.block_mask && refuses_block_mask(&scene.op))
+        return;
+    if (!scene.packed && !scene.cache && !scene.op.block_mask && chance(0.15))
         scene_check_split(&rig, &scene, draw(0, scene.keys));
     else
         scene_check(&rig, &scene);
@@ -238,4 +306,7 @@ void suite_add_property(Suite *suite)
     if (!getenv("ATTND_TEST_SEED"))
         tcase_add_loop_test(suite_add_group(suite, "big"), random_op_matches_float64, FIRST_BIG_SEED,
                             FIRST_BIG_SEED + count / SMALL_PER_BIG);
+    if (!getenv("ATTND_TEST_SEED") || count > 1)
+        tcase_add_loop_test(suite_add_group(suite, "masked"), random_op_matches_float64,
+                            FIRST_MASKED_SEED + first, FIRST_MASKED_SEED + first + count / SMALL_PER_MASKED);
 }

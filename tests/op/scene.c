@@ -90,9 +90,11 @@ static const attnd_tensor *new_offsets(struct rig *rig, const struct scene *scen
     return offsets;
 }
 
-static const attnd_tensor *new_grid(struct rig *rig, const struct scene *scene, struct scene_grid grid)
+static const attnd_tensor *new_grid(struct rig *rig, const struct scene *scene, struct scene_grid grid,
+                                    int64_t block_q, int64_t block_k)
 {
-    int64_t shape[] = {scene->batch, scene->heads, scene->queries, key_extent(scene)};
+    int64_t shape[] = {scene->batch, scene->heads, DIV_UP(scene->queries, block_q),
+                       DIV_UP(key_extent(scene), block_k)};
     uint32_t first = 0;
 
     if (!grid.dtype)
@@ -104,12 +106,27 @@ static const attnd_tensor *new_grid(struct rig *rig, const struct scene *scene, 
     return rig_randomise(rig, rig_tensor(rig, USE_INPUT, grid.dtype, 4 - first, shape + first));
 }
 
+static void add_block_mask(struct rig *rig, struct scene *scene)
+{
+    attnd_op *op = &scene->op;
+    int64_t block_q = op->block_q ? op->block_q : 128, block_k = op->block_k ? op->block_k : 128;
+
+    op->block_mask = new_grid(rig, scene, scene->block_mask, block_q, block_k);
+    for (int64_t i = element_count(op->block_mask); op->block_mask->dtype == ATTND_INT32 && i-- > 0;)
+        element_set(op->block_mask, i, (double)rig_draw(rig, 0, 1 + scene->partial_count));
+    if (scene->partial_count > 0)
+        op->partial_blocks = rig_randomise(
+            rig, rig_tensor(rig, USE_INPUT, ATTND_BOOL, SHAPE(scene->partial_count, block_q, block_k)));
+}
+
 static void add_options(struct rig *rig, struct scene *scene)
 {
     attnd_op *op = &scene->op;
 
-    op->bias = new_grid(rig, scene, scene->bias);
-    op->mask = new_grid(rig, scene, scene->mask);
+    op->bias = new_grid(rig, scene, scene->bias, 1, 1);
+    op->mask = new_grid(rig, scene, scene->mask, 1, 1);
+    if (scene->block_mask.dtype)
+        add_block_mask(rig, scene);
     if (scene->sinks)
         op->sinks = rig_randomise(rig, rig_tensor(rig, USE_INPUT, ATTND_FP32, SHAPE(scene->heads)));
     if (scene->alibi_rank) {

@@ -32,7 +32,8 @@ struct scene {
     int64_t dim_v;                                      /* 0: dim */
     attnd_op op;                                        /* the options; building adds the tensors */
 
-    struct scene_grid bias, mask;
+    struct scene_grid bias, mask, block_mask;
+    int64_t partial_count; /* of the partial_blocks of an int32 block_mask */
     uint32_t alibi_rank;
     bool sinks, rng_state, fp32_out;
     bool stats, no_lse;

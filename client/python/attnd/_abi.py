@@ -92,6 +92,8 @@ class Op(Sized):
         (POINTER(c_void_p), "sequences"),
         (c_uint32, "sequence_count layer"),
         (POINTER(Tensor), "k_new v_new k_lengths k_first block_table src dst"),
+        (POINTER(Tensor), "block_mask partial_blocks"),
+        (c_uint32, "block_q block_k"),
     )
 
 

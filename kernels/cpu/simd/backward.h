@@ -9,7 +9,7 @@
 struct backward {
     const struct cpu_tiling *tiling;
     int32_t kv_head;
-    struct range others; /* the keys that the unit's rows see, or the queries that see its keys */
+    struct range others; /* the keys that the unit's rows have yet to see, or the queries that see its keys */
     struct operand k;    /* for dq */
     struct matrix dq, dk, dv;
     struct gradient gradient;
@@ -55,12 +55,12 @@ static int64_t backward_select_head(struct backward *backward, int64_t unit)
 static void backward_select_rows(struct backward *backward, struct range queries, int64_t index)
 {
     row_block_select(&backward->gradient.rows, queries, heads_of_group(backward->tiling, backward->kv_head),
-                     CPU_TILE_ROWS, index);
+                     backward->tiling->tile_rows, index);
 }
 
 static int64_t backward_row_tiles(const struct backward *backward, struct range queries)
 {
-    return DIV_UP((int64_t)range_length(queries) * backward->tiling->group, CPU_TILE_ROWS);
+    return DIV_UP((int64_t)range_length(queries) * backward->tiling->group, backward->tiling->tile_rows);
 }
 
 /* After the keys are loaded. */
@@ -121,16 +121,23 @@ static void dkv_add_product(struct backward *backward, struct matrix sums, const
              (struct product){lines.length, rows.length, rows.count, true});
 }
 
-/* dk += dS' Q, and dv += P' dout, for the selected rows. Returns their tile, which must not be hidden. */
-static struct tile dkv_add(struct backward *backward)
+/* dk += dS' Q, and dv += P' dout, for the selected rows. */
+static void dkv_add(struct backward *backward, bool with_dq)
 {
     struct gradient *gradient = &backward->gradient;
+    struct tiles tiles = gradient_tiles(gradient, backward->tiling, (struct range){0, gradient->rows.count},
+                                        gradient->keys.keys);
 
-    gradient_load_rows(gradient);
-    struct tile tile = gradient_tile(gradient, (struct range){0, gradient->rows.count}, GRADIENT_OF_DOTS);
-    dkv_add_product(backward, backward->dk, &tile, gradient->changes, gradient_q(gradient));
-    dkv_add_product(backward, backward->dv, &tile, gradient->weights, gradient_dout(gradient));
-    return tile;
+    if (tiles_remain(&tiles))
+        gradient_load_rows(gradient);
+    while (tiles_remain(&tiles)) {
+        struct tile tile = gradient_take_tile(gradient, &tiles, GRADIENT_OF_DOTS);
+
+        dkv_add_product(backward, backward->dk, &tile, gradient->changes, gradient_q(gradient));
+        dkv_add_product(backward, backward->dv, &tile, gradient->weights, gradient_dout(gradient));
+        if (with_dq)
+            dq_add(backward, &tile);
+    }
 }
 
 static void dkv_write(void *task)
@@ -156,29 +163,32 @@ static int64_t query_gradient_begin(const struct cpu_tiling *tiling, void *task,
     struct gradient *gradient = &backward->gradient;
 
     backward->kv_head = row_block_of_unit(&gradient->rows, &gradient->span, tiling, unit);
-    backward->others =
-        row_block_keys_seen(&gradient->rows, &gradient->span, (struct range){0, gradient->rows.count});
+    backward->others = visible_to(tiling, &gradient->span, &gradient->rows).keys;
     backward->dq = matrix_zeroed(backward->dq_sums, gradient->rows.count, tiling->job->dim);
     gradient_load_rows(gradient);
     return (int64_t)DIV_UP(range_length(backward->others), tiling->block_keys) *
-           DIV_UP(gradient->rows.count, CPU_TILE_ROWS);
+           DIV_UP(gradient->rows.count, tiling->tile_rows);
 }
 
 static void query_gradient_step(void *task, int64_t step)
 {
     struct backward *backward = task;
     struct gradient *gradient = &backward->gradient;
+    const struct cpu_tiling *tiling = backward->tiling;
     struct range all = {0, gradient->rows.count};
-    struct range rows = range_block(all, CPU_TILE_ROWS, index_take(&step, DIV_UP(all.end, CPU_TILE_ROWS)));
+    struct range rows = range_block(all, tiling->tile_rows, step % DIV_UP(all.end, tiling->tile_rows));
 
     if (rows.begin == 0) {
         gradient_load_keys(gradient, backward->kv_head,
-                           range_block(backward->others, backward->tiling->block_keys, step));
+                           visible_take_keys(tiling, &gradient->span, &gradient->rows, &backward->others));
         dq_pack_keys(backward);
     }
-    struct tile tile = gradient_tile(gradient, rows, GRADIENT_OF_DOTS);
-    if (tile.width > 0)
+    for (struct tiles tiles = gradient_tiles(gradient, tiling, rows, gradient->keys.keys);
+         tiles_remain(&tiles);) {
+        struct tile tile = gradient_take_tile(gradient, &tiles, GRADIENT_OF_DOTS);
+
         dq_add(backward, &tile);
+    }
 }
 
 static int64_t key_gradient_begin(const struct cpu_tiling *tiling, void *task, int64_t unit)
@@ -198,7 +208,7 @@ static void key_gradient_step(void *task, int64_t step)
     struct backward *backward = task;
 
     backward_select_rows(backward, backward->others, step);
-    dkv_add(backward);
+    dkv_add(backward, false);
 }
 
 /* Steps go through each tile of rows for each block of keys. Even with no rows or no keys there is one of
@@ -233,17 +243,10 @@ static void head_gradient_step(void *task, int64_t step)
     }
     backward_select_rows(backward, (struct range){0, gradient->span.queries}, index);
     backward->dq = (struct matrix){backward->dq_sums, ROUND_UP(gradient->job->dim, LANES)};
-    backward->dq = matrix_from(backward->dq, (int)index * CPU_TILE_ROWS, 0);
+    backward->dq = matrix_from(backward->dq, (int)index * backward->tiling->tile_rows, 0);
     if (block == 0)
         matrix_zeroed(backward->dq.at, gradient->rows.count, gradient->job->dim);
-
-    if (tile_of(&gradient->rows, &gradient->span, (struct range){0, gradient->rows.count},
-                gradient->keys.keys)
-            .width > 0) {
-        struct tile tile = dkv_add(backward);
-
-        dq_add(backward, &tile);
-    }
+    dkv_add(backward, true);
     if (block == head_gradient_blocks(backward) - 1)
         dq_write(backward);
     if (index == tiles - 1)

@@ -58,13 +58,17 @@ static void bias_gradient_step(void *task, int64_t step)
     struct range rows = {0, gradient->rows.count};
     struct range keys =
         range_block((struct range){0, gradient->span.keys}, bias->tiling->block_keys, at[BIAS_COLUMN]);
-    if (tile_of(&gradient->rows, &gradient->span, rows, keys).width == 0)
+    struct tiles tiles = gradient_tiles(gradient, bias->tiling, rows, keys);
+    if (!tiles_remain(&tiles))
         return;
 
     gradient_load_rows(gradient);
     gradient_load_keys(gradient, head / bias->tiling->group, keys);
-    struct tile tile = gradient_tile(gradient, rows, GRADIENT_OF_SCORES);
-    bias_gradient_add(bias, &tile);
+    while (tiles_remain(&tiles)) {
+        struct tile tile = gradient_take_tile(gradient, &tiles, GRADIENT_OF_SCORES);
+
+        bias_gradient_add(bias, &tile);
+    }
 }
 
 static void bias_gradient_end(void *task)

@@ -1,11 +1,8 @@
-/* Blocks of rows and of keys: which they are, where their lines lie, and which of them see each other. */
+/* Blocks of rows and of keys: which they are, and where their lines lie. */
 #pragma once
 
 #include "kernels/cpu/simd/operand.h"
 #include "kernels/span.h"
-
-/* A tile's keys start and end at multiples of this from their block's first. */
-#define KEY_STEP VECTOR_VALUES
 
 /* An odd number of cache lines, so that a tile's rows fall in different sets of the cache. */
 #define SCORE_STRIDE (CPU_BLOCK_KEYS + 16)
@@ -18,6 +15,7 @@ struct row {
  * nearly the same query, and so a window hides nearly the same keys from them. */
 struct row_block {
     int count;
+    struct range heads;
     struct row rows[CPU_BLOCK_ROWS];
     char *lines[CPU_BLOCK_ROWS];
 };
@@ -55,6 +53,7 @@ static void row_block_select(struct row_block *block, struct range queries, stru
 {
     int64_t first = index * length, group = heads.end - heads.begin;
 
+    block->heads = heads;
     block->count = (int)CLAMP(range_length(queries) * group - first, 0, length);
     struct row row = {queries.begin + (int32_t)(first / group), heads.begin + (int32_t)(first % group)};
     for (int i = 0; i < block->count; i++) {
@@ -141,25 +140,4 @@ KERNEL_INLINE struct lines key_block_k(const struct key_block *block, const stru
 KERNEL_INLINE struct lines key_block_v(const struct key_block *block, const struct job *job)
 {
     return (struct lines){block->v, job->v.column, job->v.type, range_length(block->keys), (int)job->dim_v};
-}
-
-/* The part of a key block that some rows need. */
-struct tile {
-    struct range rows; /* within their block */
-    struct range keys; /* within the sequence */
-    int column;        /* the first key's place in its block */
-    int width;         /* the number of keys, rounded up to KEY_STEP; 0 if the window hides them all */
-};
-
-KERNEL_INLINE struct tile tile_of(const struct row_block *block, const struct span *span, struct range rows,
-                                  struct range keys)
-{
-    struct range seen = row_block_keys_seen(block, span, rows);
-    int begin = MAX(seen.begin, keys.begin), end = MIN(seen.end, keys.end);
-
-    if (end <= begin)
-        return (struct tile){.rows = rows};
-    int column = (begin - keys.begin) / KEY_STEP * KEY_STEP;
-    begin = keys.begin + column;
-    return (struct tile){rows, {begin, end}, column, ROUND_UP(end - begin, KEY_STEP)};
 }

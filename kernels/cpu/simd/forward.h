@@ -11,15 +11,18 @@
 #include "kernels/cpu/simd/sweep.h"
 #endif
 
-#define FORWARD_TILES DIV_UP(CPU_BLOCK_ROWS, FORWARD_TILE_ROWS)
+/* Where a mask hides different keys from different rows, tiles are this short, so that they follow its edges
+ * closely and do not straddle its blocks. */
+#define FORWARD_MASKED_TILE_ROWS 32
+#define FORWARD_TILES DIV_UP(CPU_BLOCK_ROWS, FORWARD_MASKED_TILE_ROWS)
 
 struct forward {
     const struct cpu_tiling *tiling;
     struct span span;
     int32_t kv_head;
-    struct range keys;
-    float *partials; /* this unit's, if the keys are split */
-    int steps_per_block;
+    struct range keys; /* that are yet to be selected */
+    float *partials;   /* this unit's, if the keys are split */
+    int tile_rows, step_rows, steps_per_block;
     struct operand q, k, v;
     struct lookahead lookahead;
     bool has_values[FORWARD_TILES];
@@ -41,7 +44,7 @@ static float *partial_at(const struct cpu_tiling *tiling, int64_t rows_unit, int
 {
     int64_t index = (rows_unit * tiling->splits + split) * tiling->block_rows + row;
 
-    return tiling->partials + index * (PARTIAL_VALUES + tiling->job->dim_v);
+    return (float *)(void *)tiling->scratch + index * (PARTIAL_VALUES + tiling->job->dim_v);
 }
 
 /* An fp32 query of a 16-bit cache is rounded to the cache's type, in memory that is not yet in use. */
@@ -66,7 +69,7 @@ static void forward_pack_queries(struct forward *forward)
 static void forward_select_keys(struct forward *forward, int64_t index)
 {
     key_block_select(&forward->blocks[index % 2], forward->tiling->job, &forward->span, forward->kv_head,
-                     range_block(forward->keys, forward->tiling->block_keys, index));
+                     visible_take_keys(forward->tiling, &forward->span, &forward->rows, &forward->keys));
 }
 
 static int64_t forward_begin(const struct cpu_tiling *tiling, void *task, int64_t unit)
@@ -76,8 +79,9 @@ static int64_t forward_begin(const struct cpu_tiling *tiling, void *task, int64_
 
     forward->tiling = tiling;
     forward->kv_head = row_block_of_unit(&forward->rows, &forward->span, tiling, unit);
-    forward->keys =
-        row_block_keys_seen(&forward->rows, &forward->span, (struct range){0, forward->rows.count});
+
+    struct visible visible = visible_to(tiling, &forward->span, &forward->rows);
+    forward->keys = visible.keys;
     forward->partials = NULL;
     if (tiling->splits > 1) {
         int share = DIV_UP(range_length(forward->keys), tiling->splits);
@@ -85,33 +89,48 @@ static int64_t forward_begin(const struct cpu_tiling *tiling, void *task, int64_
         forward->keys = range_block(forward->keys, ROUND_UP(share, CPU_BLOCK_ALIGN), split);
         forward->partials = partial_at(tiling, unit, split, 0);
     }
-    softmax_start(&forward->softmax, tiling->job, forward->rows.count, forward->values);
+    softmax_start(&forward->softmax, tiling->job, forward->rows.count, visible.biased, forward->values);
     memset(forward->has_values, 0, sizeof(forward->has_values));
     forward_pack_queries(forward);
+    forward->tile_rows =
+        visible.hides && tiling->mask_rows < JOB_MAX_LENGTH ? FORWARD_MASKED_TILE_ROWS : FORWARD_TILE_ROWS;
+    forward->step_rows = FORWARD_STEP_ROWS / forward->tile_rows * forward->tile_rows;
+    forward->steps_per_block = DIV_UP(forward->rows.count, forward->step_rows);
+
+    /* Each block that is skipped leaves the steps of one at the end with nothing to do. */
+    int64_t blocks = DIV_UP(range_length(forward->keys), tiling->block_keys);
     forward_select_keys(forward, 0);
-    forward->steps_per_block = DIV_UP(forward->rows.count, FORWARD_STEP_ROWS);
-    return (int64_t)DIV_UP(range_length(forward->keys), tiling->block_keys) * forward->steps_per_block;
+    return blocks * forward->steps_per_block;
+}
+
+static void forward_decode_tile(struct forward *forward, struct tile tile, const struct key_block *block,
+                                const struct key_block *next)
+{
+    const struct job *job = forward->tiling->job;
+    struct matrix scores = {forward->scores, SCORE_STRIDE}, values = forward->softmax.values;
+    struct operand weights = operand_of_floats(scores);
+    struct lines k = lines_part(key_block_k(block, job), tile.column, range_length(tile.keys));
+    struct lines v = lines_part(key_block_v(block, job), tile.column, range_length(tile.keys));
+    int rows = forward->rows.count, run = job->v.type == TYPE_FP32 ? RUN_DEPTH : CPU_BLOCK_KEYS;
+
+    if (!forward->has_values[0])
+        memset(values.at, 0, rows * values.stride * sizeof(float));
+    forward->has_values[0] = true;
+    decode_multiply(DECODE_DOT, scores, forward->q, k, v, rows);
+    softmax_tile(&forward->softmax, job, &forward->span, &forward->rows, tile, scores, weights);
+    for (int first = 0; first < v.count; first += run)
+        decode_multiply(DECODE_ADD, values, operand_left_from(weights, 0, first), lines_part(v, first, run),
+                        lines_part(key_block_k(next, job), tile.column + first, run), rows);
 }
 
 static void forward_decode(struct forward *forward, const struct key_block *block,
                            const struct key_block *next)
 {
-    const struct job *job = forward->tiling->job;
-    struct matrix scores = {forward->scores, SCORE_STRIDE}, values = forward->softmax.values;
-    struct operand weights = operand_of_floats(scores);
-    int rows = forward->rows.count;
-    struct tile tile = {{0, rows}, block->keys, 0, ROUND_UP(range_length(block->keys), KEY_STEP)};
-    int run = job->v.type == TYPE_FP32 ? RUN_DEPTH : CPU_BLOCK_KEYS;
+    struct tiles tiles = tiles_of(forward->tiling, &forward->span, &forward->rows,
+                                  (struct range){0, forward->rows.count}, block->keys);
 
-    if (!forward->has_values[0])
-        memset(values.at, 0, rows * values.stride * sizeof(float));
-    forward->has_values[0] = true;
-    decode_multiply(DECODE_DOT, scores, forward->q, key_block_k(block, job), key_block_v(block, job), rows);
-    softmax_tile(&forward->softmax, job, &forward->span, &forward->rows, tile, scores, weights);
-    for (int first = 0; first < range_length(block->keys); first += run)
-        decode_multiply(DECODE_ADD, values, operand_left_from(weights, 0, first),
-                        lines_part(key_block_v(block, job), first, run),
-                        lines_part(key_block_k(next, job), first, run), rows);
+    while (tiles_remain(&tiles))
+        forward_decode_tile(forward, tiles_take(&tiles), block, next);
 }
 
 /* Returns the tile's weights. */
@@ -125,8 +144,8 @@ static struct operand forward_weigh(struct forward *forward, struct tile tile, s
                          : operand_left(forward->weight_words, FORWARD_TILE_ROWS, tile.width, k.terms);
 
 #if defined(__AMX_BF16__)
-    if (sweep_tile(&forward->softmax, &forward->span, forward->rows.rows + tile.rows.begin, tile, q, k,
-                   (int)job->dim, weights, &forward->lookahead))
+    if (sweep_tile(&forward->softmax, job, &forward->span, forward->rows.rows + tile.rows.begin, tile, q, k,
+                   weights, &forward->lookahead))
         return weights;
 #endif
     multiply(scores, q, k,
@@ -139,7 +158,7 @@ static void forward_tile(struct forward *forward, struct tile tile)
 {
     struct operand weights = forward_weigh(forward, tile, operand_left_from(forward->q, tile.rows.begin, 0),
                                            operand_right_from(forward->k, 0, tile.column));
-    bool *has_values = &forward->has_values[tile.rows.begin / FORWARD_TILE_ROWS];
+    bool *has_values = &forward->has_values[tile.rows.begin / forward->tile_rows];
     struct matrix values = matrix_from(forward->softmax.values, tile.rows.begin, 0);
     struct operand v = operand_right_from(forward->v, tile.column, 0);
     struct product product = {range_length(tile.rows), forward->softmax.dim, range_length(tile.keys),
@@ -168,13 +187,13 @@ static void forward_pack_keys(struct forward *forward, const struct key_block *b
 
 static void forward_rows(struct forward *forward, struct range rows, struct range keys)
 {
-    for (int i = 0; i < DIV_UP(range_length(rows), FORWARD_TILE_ROWS); i++) {
-        struct tile tile =
-            tile_of(&forward->rows, &forward->span, range_block(rows, FORWARD_TILE_ROWS, i), keys);
+    for (int i = 0; i < DIV_UP(range_length(rows), forward->tile_rows); i++) {
+        struct range part = range_block(rows, forward->tile_rows, i);
+        struct tiles tiles = tiles_of(forward->tiling, &forward->span, &forward->rows, part, keys);
 
-        forward->lookahead.due = forward->lookahead.first.count * tile.rows.end / forward->rows.count;
-        if (tile.width > 0)
-            forward_tile(forward, tile);
+        forward->lookahead.due = forward->lookahead.first.count * part.end / forward->rows.count;
+        while (tiles_remain(&tiles))
+            forward_tile(forward, tiles_take(&tiles));
         lookahead_advance(&forward->lookahead, 1);
     }
 }
@@ -187,13 +206,15 @@ static void forward_step(void *task, int64_t step)
 
     if (part == 0)
         forward_select_keys(forward, index + 1);
+    if (range_length(block->keys) == 0)
+        return;
     if (WORD_VALUES == 1 && forward->tiling->decode) {
         forward_decode(forward, block, next);
         return;
     }
     if (part == 0)
         forward_pack_keys(forward, block, next);
-    forward_rows(forward, range_block((struct range){0, forward->rows.count}, FORWARD_STEP_ROWS, part),
+    forward_rows(forward, range_block((struct range){0, forward->rows.count}, forward->step_rows, part),
                  block->keys);
 }
 

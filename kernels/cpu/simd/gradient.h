@@ -101,15 +101,21 @@ static void gradient_row(const struct gradient *gradient, const struct tile *til
     }
 }
 
-/* Fills `weights` and `changes` for up to CPU_TILE_ROWS of the loaded rows, unless the tile is hidden. */
-static struct tile gradient_tile(struct gradient *gradient, struct range rows, enum gradient_of of)
+/* Of some of the selected rows. */
+KERNEL_INLINE struct tiles gradient_tiles(const struct gradient *gradient, const struct cpu_tiling *tiling,
+                                          struct range rows, struct range keys)
 {
-    struct tile tile = tile_of(&gradient->rows, &gradient->span, rows, gradient->keys.keys);
+    return tiles_of(tiling, &gradient->span, &gradient->rows, rows, keys);
+}
+
+/* Takes the next tile, of up to CPU_TILE_ROWS of the loaded rows, and fills `weights` and `changes`. */
+static struct tile gradient_take_tile(struct gradient *gradient, struct tiles *tiles, enum gradient_of of)
+{
+    struct tile tile = tiles_take(tiles);
     struct matrix weights = {gradient->weights, SCORE_STRIDE}, changes = {gradient->changes, SCORE_STRIDE};
+    struct range rows = tile.rows;
     int count = range_length(rows), keys = range_length(tile.keys);
 
-    if (tile.width == 0)
-        return tile;
     multiply(weights, operand_left_from(gradient->q, rows.begin, 0),
              operand_right_from(gradient->k, 0, tile.column),
              (struct product){count, keys, (int)gradient->job->dim, false});

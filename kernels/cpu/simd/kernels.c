@@ -6,6 +6,7 @@
 #include "kernels/cpu/simd/forward.h"
 #include "kernels/cpu/simd/sink_gradient.h"
 #include "kernels/cpu/simd/small.h"
+#include "kernels/cpu/simd/summary.h"
 
 static unsigned kernels_enter(void)
 {
@@ -22,6 +23,7 @@ static void kernels_leave(unsigned entered)
 const struct cpu_kernels CPU_KERNELS = {
     .enter = kernels_enter,
     .leave = kernels_leave,
+    .passes[PASS_SUMMARY] = {.begin = summary_begin, .step = summary_step},
     .passes[PASS_APPEND] = {.begin = append_block},
     .passes[PASS_FORWARD] = {forward_begin, forward_step, forward_end},
     .passes[PASS_JOIN_SPLITS] = {.begin = join_splits},

@@ -6,6 +6,7 @@
 #include "kernels/cpu/simd/operand.h"
 
 #define BLOCK_ROWS 6
+#define SHORT_BLOCK_ROWS 4
 #define BLOCK_VECTORS (VECTOR_REGISTERS / 8)
 
 /* The rows that the forward pass takes through both of its products at a time, and in one step. */
@@ -64,16 +65,20 @@ KERNEL_INLINE void product_block(struct matrix c, struct operand left, struct op
     }
 }
 
-/* All rows of a few panels, which stay in the level 1 cache meanwhile. */
+/* All rows of a few panels, which stay in the level 1 cache meanwhile. A block of ROW_STEP has too few sums
+ * to hide the latency of an addition, so the last 8 rows go as two blocks of 4. */
 KERNEL_INLINE void product_strip(struct matrix c, struct operand left, struct operand right,
                                  struct product product, int vectors)
 {
-    int row = 0;
+    int row = 0, rows = ROUND_UP(product.rows, ROW_STEP);
 
-    for (; product.rows - row > BLOCK_ROWS - ROW_STEP; row += BLOCK_ROWS)
+    for (; rows - row >= BLOCK_ROWS && rows - row != 2 * SHORT_BLOCK_ROWS; row += BLOCK_ROWS)
         product_block(matrix_from(c, row, 0), operand_left_from(left, row, 0), right, product, BLOCK_ROWS,
                       vectors);
-    for (; row < product.rows; row += ROW_STEP)
+    for (; rows - row >= SHORT_BLOCK_ROWS; row += SHORT_BLOCK_ROWS)
+        product_block(matrix_from(c, row, 0), operand_left_from(left, row, 0), right, product,
+                      SHORT_BLOCK_ROWS, vectors);
+    if (row < rows)
         product_block(matrix_from(c, row, 0), operand_left_from(left, row, 0), right, product, ROW_STEP,
                       vectors);
 }

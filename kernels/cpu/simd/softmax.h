@@ -10,7 +10,7 @@
 #define SOFTMAX_SLACK 4.0f
 
 struct softmax {
-    /* A plain job's scores stay raw dot products, and the scale goes into the exponent. */
+    /* Scores that are only scaled or hidden stay raw dot products, and the scale goes into the exponent. */
     bool raw;
     float unit; /* what a score of 1 is in natural-log units */
     float slack;
@@ -20,9 +20,12 @@ struct softmax {
     vec sums[CPU_BLOCK_ROWS]; /* of the weights, lane by lane */
 };
 
-static void softmax_start(struct softmax *softmax, const struct job *job, int rows, float *values)
+static void softmax_start(struct softmax *softmax, const struct job *job, int rows, bool biased,
+                          float *values)
 {
-    softmax->raw = job_has_only(job, FEATURES_PLAIN) && job->scale > 0x1p-60f && job->scale < 0x1p60f;
+    uint32_t raw_features = FEATURES_PLAIN | FEATURE_MASK | FEATURE_BLOCK_MASK | (biased ? 0 : FEATURE_BIAS);
+
+    softmax->raw = job_has_only(job, raw_features) && job->scale > 0x1p-60f && job->scale < 0x1p60f;
     softmax->unit = softmax->raw ? job->scale : 1;
     softmax->slack = SOFTMAX_SLACK / softmax->unit;
     softmax->dim = (int)job->dim_v;
@@ -121,7 +124,7 @@ static void softmax_tile(struct softmax *softmax, const struct job *job, const s
     int count = range_length(tile.rows);
 
     if (softmax->raw)
-        scores_hide_tile(scores, span, &tile, rows);
+        scores_hide_tile(scores, job, span, &tile, rows);
     else
         for (int i = 0; i < count; i++)
             scores_apply_rules(matrix_row(scores, i), NULL, job, span, &tile, rows[i]);

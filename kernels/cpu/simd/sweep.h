@@ -94,11 +94,12 @@ static bool sweep_commit(const struct sweep *sweep, vec *sums)
     return true;
 }
 
-KERNEL_INLINE bool sweep_terms(struct softmax *softmax, const struct span *span, const struct row *rows,
-                               struct tile tile, struct operand q, struct operand k, int dim,
+KERNEL_INLINE bool sweep_terms(struct softmax *softmax, const struct job *job, const struct span *span,
+                               const struct row *rows, struct tile tile, struct operand q, struct operand k,
                                struct operand weights, struct lookahead *lookahead, int terms)
 {
     struct sweep sweep;
+    int dim = (int)job->dim;
     int share = MAX(SQUARE / (terms * terms * DIV_UP(dim, DEPTH_STEP) + 1), 1);
 
     weights.terms = terms;
@@ -110,11 +111,14 @@ KERNEL_INLINE bool sweep_terms(struct softmax *softmax, const struct span *span,
     multiply((struct matrix){sweep.squares[0], SQUARE}, q, k, (struct product){SQUARE, SQUARE, dim, false});
 
     for (int i = 0, column = 0; column < tile.width; i ^= 1, column += SQUARE) {
-        struct tile part = {tile.rows, range_block(tile.keys, SQUARE, column / SQUARE), column, SQUARE};
+        struct tile part = {.rows = tile.rows,
+                            .keys = range_block(tile.keys, SQUARE, column / SQUARE),
+                            .width = SQUARE,
+                            .hides = tile.hides >> column / CPU_CELL & ((1U << SQUARE / CPU_CELL) - 1)};
         struct operand to = operand_left_from(weights, 0, column);
 
         lookahead_advance(lookahead, (tile.width - column) / SQUARE);
-        scores_hide_tile((struct matrix){sweep.squares[i], SQUARE}, span, &part, rows);
+        scores_hide_tile((struct matrix){sweep.squares[i], SQUARE}, job, span, &part, rows);
         if (sweep.has_blind_rows &&
             !sweep_set_offsets(&sweep, softmax->max + tile.rows.begin, sweep.squares[i]))
             return false;
@@ -128,14 +132,14 @@ KERNEL_INLINE bool sweep_terms(struct softmax *softmax, const struct span *span,
 }
 
 /* `rows`, `q` and `k` start where the tile does. False if the tile must go the long way. */
-static bool sweep_tile(struct softmax *softmax, const struct span *span, const struct row *rows,
-                       struct tile tile, struct operand q, struct operand k, int dim, struct operand weights,
-                       struct lookahead *lookahead)
+static bool sweep_tile(struct softmax *softmax, const struct job *job, const struct span *span,
+                       const struct row *rows, struct tile tile, struct operand q, struct operand k,
+                       struct operand weights, struct lookahead *lookahead)
 {
     if (!softmax->raw)
         return false;
     if (weights.terms == 1)
-        return sweep_terms(softmax, span, rows, tile, q, k, dim, weights, lookahead, 1);
+        return sweep_terms(softmax, job, span, rows, tile, q, k, weights, lookahead, 1);
 
-    return sweep_terms(softmax, span, rows, tile, q, k, dim, weights, lookahead, MAX_TERMS);
+    return sweep_terms(softmax, job, span, rows, tile, q, k, weights, lookahead, MAX_TERMS);
 }

@@ -135,6 +135,16 @@ KERNEL_INLINE float vec_reduce_sum(vec x)
     return x[0] + x[1];
 }
 
+KERNEL_INLINE int32_t vec_reduce_or(ivec x)
+{
+    if (LANES > 8)
+        x |= VEC_SHUFFLE(x, x, LANE_XOR, 8);
+    if (LANES > 4)
+        x |= VEC_SHUFFLE(x, x, LANE_XOR, 4);
+    x |= VEC_SHUFFLE(x, x, LANE_XOR, 2);
+    return x[0] | x[1];
+}
+
 KERNEL_INLINE bool vec_any_above(vec x, float limit)
 {
 #if defined(__AVX512F__)
