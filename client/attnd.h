@@ -40,13 +40,20 @@ typedef struct attnd_options {
     const char *device;      /* of the first queue: "cpu", "hip:1" or a PCI address; NULL: the least loaded */
     const char *socket;      /* NULL: see attnd_socket_path() */
     const char *name;        /* shown by attnctl top; NULL: the program's */
+
+    /* NULL: a call waits for the daemon for as long as it takes. Otherwise the waiting thread calls this
+     * every 50 ms, with no lock held, and false makes the call give up with ATTND_CANCELLED. The client stays
+     * usable. An op is then cancelled, as by attnd_abandon(), and any other request may yet take effect. */
+    bool (*keep_waiting)(void *context, uint64_t waited_ns);
+    void *context;
 } attnd_options;
 
 /* Writes the socket that a client uses by default: $ATTND_SOCKET, else attnd/attnd.sock under
  * $XDG_RUNTIME_DIR if there is one, else under /run. */
 ATTND_API attnd_status attnd_socket_path(char *path, size_t capacity, attnd_error *error);
 
-/* `options` may be NULL. After fork(), a child may only disconnect a client that it inherited. */
+/* `options` may be NULL. After fork(), a child may only disconnect a client that it inherited, which is safe
+ * whatever the parent's threads were doing. */
 ATTND_API attnd_status attnd_connect(const attnd_options *options, attnd_client **client, attnd_error *error);
 
 /* Frees the client and everything made from it, shared memory included. NULL is allowed, here and in every
@@ -151,12 +158,17 @@ ATTND_API attnd_status attnd_submit(attnd_client *client, const attnd_op *op, at
                                     attnd_error *error);
 
 /* Returns the op's status and frees the request, or returns ATTND_PENDING after `timeout_ms` and keeps it.
- * A negative timeout waits for as long as it takes. A `result` whose size is not set is left alone. */
+ * A negative timeout waits until `keep_waiting` says otherwise. A `result` whose size is not set is left
+ * alone. */
 ATTND_API attnd_status attnd_wait(attnd_request *request, int timeout_ms, attnd_result *result,
                                   attnd_error *error);
 
 /* Asks the daemon to give the op up; it must still be waited for. A cancelled op's outputs are undefined. */
 ATTND_API void attnd_cancel(attnd_request *request);
+
+/* Cancels the op and frees the request without waiting. The daemon may write the outputs until a later call
+ * on the op's queue has returned, and an append may or may not take effect. */
+ATTND_API void attnd_abandon(attnd_request *request);
 
 /* For event loops: a descriptor that polls readable when attnd_finished() may have a request to give. It
  * stays the same for the client's life. Do not read or close it. */

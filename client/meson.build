@@ -3,6 +3,7 @@ client_sources = files(
   'lib/buffer.c',
   'lib/client.c',
   'lib/connection.c',
+  'lib/fork.c',
   'lib/inspect.c',
   'lib/prepared.c',
   'lib/proxy.c',

@@ -14,6 +14,9 @@ const char *process_name(void);
 /* NULL if it is not set, or if the process has privileges that whoever started it lacks. */
 const char *process_variable(const char *name);
 
+/* As pthread_atfork(). It does nothing on a system that has no fork(). */
+void process_on_fork(void (*before)(void), void (*in_parent)(void), void (*in_child)(void));
+
 /* How many handles it may have open. */
 uint64_t process_handle_limit(void);
 

@@ -19,6 +19,7 @@ attnd_status socket_address_init(struct socket_address *address, const char *pat
  * $XDG_RUNTIME_DIR only if it exists; the daemon, which is to make it, always does. */
 attnd_status socket_default_path(bool must_exist, char *path, size_t capacity, attnd_error *error);
 
+/* Never blocks: it returns ATTND_PENDING while too many others wait to be accepted. */
 attnd_status socket_connect(const struct socket_address *address, os_socket *connected, attnd_error *error);
 
 /* Returns once there is something to receive, or at that time by clock_ns(), or earlier. */

@@ -7,8 +7,12 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "client/attnctl/timeout.h"
+#include "os/clock.h"
+
 enum {
     FLAG_SOCKET = 0x100,
+    FLAG_TIMEOUT,
     FLAG_DEVICE,
     FLAG_PRIORITY,
     FLAG_CAUSAL,
@@ -102,9 +106,13 @@ static error_t parse_connection(int key, char *text, struct argp_state *state)
     switch (key) {
     case ARGP_KEY_INIT:
         options->size = sizeof *options;
+        timeout_attach(options);
         return 0;
     case FLAG_SOCKET:
         options->socket = text;
+        return 0;
+    case FLAG_TIMEOUT:
+        timeout_set((uint64_t)(flag_number(state, "--timeout", text, 0, 1e9) * NS_PER_S));
         return 0;
     case FLAG_DEVICE:
         options->device = text;
@@ -122,6 +130,8 @@ static const struct argp_option connection_options[] = {
     {"priority", FLAG_PRIORITY, "bulk|interactive", 0, "Default: bulk", 0},
     {"socket", FLAG_SOCKET, "PATH", 0,
      "Default: $ATTND_SOCKET, else attnd/attnd.sock under $XDG_RUNTIME_DIR or /run", 0},
+    {"timeout", FLAG_TIMEOUT, "SECONDS", 0,
+     "Give up on a daemon that is silent for this long; default: 15; 0: never", 0},
     {0},
 };
 

@@ -31,6 +31,7 @@ attnctl = executable(
     'submit.c',
     'task.c',
     'text.c',
+    'timeout.c',
     'top.c',
     'trace.c',
     'workload.c',

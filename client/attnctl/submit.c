@@ -6,12 +6,11 @@
 #include "client/attnctl/progress.h"
 #include "client/attnctl/task.h"
 #include "client/attnctl/text.h"
+#include "client/attnctl/timeout.h"
 #include "os/clock.h"
 #include "proto/op/error.h"
 #include "reference/noise.h"
 #include "reference/verdict.h"
-
-#define WAIT_STEP_MS 100
 
 struct submit {
     attnd_options connection;
@@ -191,13 +190,12 @@ static attnd_status run_op(attnd_client *client, const attnd_op *op, const attnd
                            attnd_error *error)
 {
     attnd_result result = {.size = sizeof result};
-    attnd_request *request;
-    attnd_status status;
     uint64_t start = clock_ns();
 
-    TRY(attnd_submit(client, op, &request, error));
-    while ((status = attnd_wait(request, WAIT_STEP_MS, &result, error)) == ATTND_PENDING)
-        progress_show(kind_name(op->kind), -1);
+    timeout_set_activity(kind_name(op->kind));
+
+    attnd_status status = attnd_run(client, op, &result, error);
+    timeout_set_activity(NULL);
     progress_clear();
     TRY(status);
     fprintf(report, "%s on %s (%s): %s, round trip %s\n", kind_name(op->kind), device->name, device->model,

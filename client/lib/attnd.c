@@ -1,6 +1,7 @@
 /* Making and freeing a client, and the functions that need none. */
 #include <stdio.h>
 
+#include "client/lib/fork.h"
 #include "client/lib/proxy.h"
 #include "client/lib/queue.h"
 #include "proto/op/error.h"
@@ -43,6 +44,8 @@ static attnd_status client_configure(attnd_client *client, const attnd_options *
         TRY(attnd_socket_path(path, sizeof path, error));
     TRY(socket_address_init(&client->address, options.socket ? options.socket : path, error));
     TRY(queue_describe(&client->hello, options.device, options.priority, error));
+    client->keep_waiting = options.keep_waiting;
+    client->context = options.context;
     client->hello.version = PROTOCOL_VERSION;
     snprintf(client->hello.name, sizeof client->hello.name, "%s",
              options.name ? options.name : process_name());
@@ -66,6 +69,7 @@ static attnd_client *client_new(void)
     list_init(&client->pending);
     list_init(&client->finished);
     list_init(&client->proxies);
+    fork_track(client);
     return TAKE(client);
 }
 
@@ -89,12 +93,11 @@ attnd_status attnd_connect(const attnd_options *options, attnd_client **client, 
     return status;
 }
 
-/* In a forked child the lock may be held by a thread that is not there, and the socket is the parent's too.
- * So this takes no lock and sends nothing. */
 void attnd_disconnect(attnd_client *client)
 {
     if (!client)
         return;
+    fork_untrack(client);
     client_close_socket(client);
     poller_close(&client->poller);
     requests_destroy(client);

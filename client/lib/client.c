@@ -1,10 +1,13 @@
 #include "client/lib/client.h"
 
+#include "os/clock.h"
 #include "proto/op/error.h"
 #include "proto/op/sized.h"
 #include "proto/wire/message.h"
 
-attnd_status client_enter(attnd_client *client, attnd_error *error)
+#define ASK_INTERVAL_NS (50 * NS_PER_MS)
+
+attnd_status client_lock(attnd_client *client, attnd_error *error)
 {
     if (!client)
         return error_set(error, ATTND_INVALID, "client: is NULL");
@@ -12,9 +15,15 @@ attnd_status client_enter(attnd_client *client, attnd_error *error)
         return error_set(error, ATTND_INVALID,
                          "client: was connected before fork(); connect again in the child");
     pthread_mutex_lock(&client->lock);
-    while (client->is_connecting)
-        pthread_cond_wait(&client->changed, &client->lock);
     return ATTND_OK;
+}
+
+attnd_status client_enter(attnd_client *client, attnd_error *error)
+{
+    TRY(client_lock(client, error));
+
+    attnd_status status = client_await_connection(client, error);
+    return status == ATTND_OK ? ATTND_OK : client_leave(client, status);
 }
 
 attnd_request *client_first_finished(attnd_client *client)
@@ -42,6 +51,41 @@ attnd_status client_leave(attnd_client *client, attnd_status status)
     client_update_poller(client);
     pthread_mutex_unlock(&client->lock);
     return status;
+}
+
+struct wait wait_begin(const attnd_client *client)
+{
+    uint64_t now = client->keep_waiting ? clock_ns() : 0;
+
+    return (struct wait){now, client->keep_waiting ? now + ASK_INTERVAL_NS : CLOCK_NEVER};
+}
+
+attnd_status wait_continue(attnd_client *client, struct wait *wait, attnd_error *error)
+{
+    if (!client->keep_waiting || clock_ns() < wait->ask_ns)
+        return ATTND_OK;
+    client_leave(client, ATTND_OK);
+
+    bool goes_on = client->keep_waiting(client->context, clock_ns() - wait->start_ns);
+    pthread_mutex_lock(&client->lock);
+    wait->ask_ns = clock_ns() + ASK_INTERVAL_NS;
+    if (goes_on)
+        return ATTND_OK;
+    return error_set(error, ATTND_CANCELLED, "gave up after %.1f s with no answer from the daemon on %s",
+                     (double)(clock_ns() - wait->start_ns) / NS_PER_S, client->address.path);
+}
+
+attnd_status client_await_connection(attnd_client *client, attnd_error *error)
+{
+    if (!client->is_connecting)
+        return ATTND_OK;
+    if (pthread_equal(client->connector, pthread_self()))
+        return error_set(error, ATTND_INVALID, "client: keep_waiting cannot use it while it is connecting");
+    for (struct wait wait = wait_begin(client); client->is_connecting;) {
+        client_wait_for_change(client, wait.ask_ns);
+        TRY(wait_continue(client, &wait, error));
+    }
+    return ATTND_OK;
 }
 
 attnd_status attnd_poll_fd(attnd_client *client, int *fd, attnd_error *error)

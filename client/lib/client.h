@@ -77,6 +77,7 @@ struct attnd_request {
     uint32_t id;
     enum verb verb;
     bool is_submitted; /* by attnd_submit(): it is on the heap, and the program collects it */
+    bool is_abandoned; /* it is on the heap, and nobody collects it */
     bool is_done;
     struct results results;
     attnd_error error;
@@ -91,12 +92,17 @@ struct attnd_client {
     pthread_mutex_t lock;
     pthread_cond_t changed;
     os_pid pid;
+    struct list link; /* in fork.c's list */
+
+    bool (*keep_waiting)(void *context, uint64_t waited_ns);
+    void *context;
 
     struct socket_address address;
     struct arguments hello;
     os_socket socket;    /* none between daemons */
     uint64_t generation; /* counts the connections that have ended */
     bool is_connecting;  /* other threads keep out until the new daemon knows what the old one did */
+    pthread_t connector; /* the thread that is connecting */
     bool is_reading;
     attnd_error close_reason; /* why the daemon hung up, if it said */
 
@@ -106,6 +112,7 @@ struct attnd_client {
 
     uint32_t last_request_id;
     struct list pending, finished; /* requests */
+    unsigned abandoned_count;      /* among the pending */
     struct list proxies;
     struct buffer *spare; /* from the last copying call, for the next */
 
@@ -118,13 +125,28 @@ struct attnd_client {
     char incoming[LIMIT_PACKET_BYTES], outgoing[LIMIT_PACKET_BYTES];
 };
 
-/* Takes the lock, once no other thread is connecting. It fails, without the lock, in a forked child. */
+/* Takes the lock. It fails, without the lock, in a forked child. */
+attnd_status client_lock(attnd_client *client, attnd_error *error);
+
+/* Likewise, but it also waits until no other thread is connecting, which the program may give up. */
 attnd_status client_enter(attnd_client *client, attnd_error *error);
 
 /* Drops the lock, and returns `status`. */
 attnd_status client_leave(attnd_client *client, attnd_status status);
 
 /* The rest need the lock. */
+
+/* One wait for the daemon. The waiter sleeps until `ask_ns` at most, and then calls wait_continue(). */
+struct wait {
+    uint64_t start_ns, ask_ns;
+};
+
+struct wait wait_begin(const attnd_client *client);
+
+/* If it is time, drops the lock and asks the program whether to keep waiting. */
+attnd_status wait_continue(attnd_client *client, struct wait *wait, attnd_error *error);
+
+attnd_status client_await_connection(attnd_client *client, attnd_error *error);
 
 /* Drops the lock until another thread has delivered a reply or connected, or until that time, or earlier. */
 void client_wait_for_change(attnd_client *client, uint64_t until_ns);

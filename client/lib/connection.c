@@ -3,6 +3,22 @@
 #include "os/clock.h"
 #include "proto/op/error.h"
 
+#define RETRY_NS (10 * NS_PER_MS)
+
+static attnd_status open_socket(attnd_client *client, attnd_error *error)
+{
+    struct wait wait = wait_begin(client);
+    attnd_status status;
+
+    while ((status = socket_connect(&client->address, &client->socket, error)) == ATTND_PENDING) {
+        client_wait_for_change(client, clock_ns() + RETRY_NS);
+        TRY(wait_continue(client, &wait, error));
+    }
+    TRY(status);
+    client->close_reason.status = ATTND_OK;
+    return poller_add(&client->poller, client->socket, error);
+}
+
 /* A refusal for lack of memory or quota fails, so that the next call tries again. An object that is refused
  * for any other reason is lost. */
 static attnd_status restore_proxies(attnd_client *client, attnd_error *error)
@@ -13,7 +29,8 @@ static attnd_status restore_proxies(attnd_client *client, attnd_error *error)
 
         if (client->socket == OS_NO_SOCKET)
             return requests_explain_interruption(client, error);
-        if (status == ATTND_QUOTA || status == ATTND_NO_MEMORY || status == ATTND_SYSTEM)
+        if (status == ATTND_QUOTA || status == ATTND_NO_MEMORY || status == ATTND_SYSTEM ||
+            status == ATTND_CANCELLED)
             return error_set(error, status, "cannot reconnect yet: %s", refusal.message);
     }
     return ATTND_OK;
@@ -24,9 +41,7 @@ static attnd_status greet(attnd_client *client, attnd_error *error)
     struct queue *first = &client->first_queue;
     struct results results;
 
-    TRY(socket_connect(&client->address, &client->socket, error));
-    client->close_reason.status = ATTND_OK;
-    TRY(poller_add(&client->poller, client->socket, error));
+    TRY(open_socket(client, error));
     TRY(connection_call(client, &(struct outgoing){VERB_HELLO, .arguments = &client->hello}, &results,
                         error));
     TRY(client_get_device(client, results.device, &first->device, error));
@@ -41,6 +56,7 @@ attnd_status connection_ensure(attnd_client *client, attnd_error *error)
     if (client->socket != OS_NO_SOCKET)
         return ATTND_OK;
     client->is_connecting = true;
+    client->connector = pthread_self();
 
     attnd_status status = greet(client, error);
     if (status != ATTND_OK && client->socket != OS_NO_SOCKET)
@@ -57,10 +73,10 @@ attnd_status connection_send(attnd_client *client, const struct outgoing *outgoi
     bool may_reconnect = !client->is_connecting && outgoing->verb != VERB_FREE;
     attnd_status status = request_send(client, outgoing, request, error);
 
-    if (!may_reconnect || (status != ATTND_INTERRUPTED && client->socket != OS_NO_SOCKET))
+    if (!may_reconnect || status == ATTND_CANCELLED ||
+        (status != ATTND_INTERRUPTED && client->socket != OS_NO_SOCKET))
         return status;
-    while (client->is_connecting)
-        client_wait_for_change(client, CLOCK_NEVER);
+    TRY(client_await_connection(client, error));
     TRY(connection_ensure(client, error));
     return request_send(client, outgoing, request, error);
 }
@@ -71,8 +87,8 @@ attnd_status connection_call(attnd_client *client, const struct outgoing *outgoi
     attnd_request request = {0};
 
     TRY(connection_send(client, outgoing, &request, error));
-    request_await(&request, CLOCK_NEVER);
+    TRY(request_complete(&request, error));
     if (results)
         *results = request.results;
-    return request_outcome(&request, error);
+    return ATTND_OK;
 }

@@ -11,7 +11,7 @@
 #define SPINS_PER_YIELD 32
 
 /* A daemon that has died sends no wake-up, so a sleeping client checks the socket this often. */
-#define CHECK_INTERVAL_NS (100 * NS_PER_MS)
+#define CHECK_INTERVAL_NS (50 * NS_PER_MS)
 
 struct attnd_prepared {
     uint64_t id;
@@ -89,19 +89,19 @@ void attnd_prepared_free(attnd_prepared *prepared)
     attnd_buffer_free(lane_buffer);
 }
 
-/* Needs the lock. Returns false if the connection ended before the daemon could have seen the request. */
-static bool prepared_signal(attnd_prepared *prepared, uint32_t *run)
+/* Needs the lock. */
+static attnd_status prepared_signal(attnd_prepared *prepared, uint32_t *run, attnd_error *error)
 {
     attnd_client *client = prepared->proxy.client;
     struct lane *lane = prepared_lane(prepared);
 
     *run = atomic_fetch_add(&lane->requested, 1) + 1;
     if (atomic_load(&lane->watched))
-        return true;
+        return ATTND_OK;
 
     struct arguments arguments = {0};
-    request_notify(client, &(struct outgoing){VERB_WAKE, &arguments, .handle = &prepared->proxy});
-    return prepared->proxy.generation == client->generation;
+    return request_notify(client, &(struct outgoing){VERB_WAKE, &arguments, .handle = &prepared->proxy},
+                          error);
 }
 
 /* Needs the lock. */
@@ -109,17 +109,21 @@ static attnd_status prepared_trigger(attnd_prepared *prepared, uint32_t *run, at
 {
     attnd_client *client = prepared->proxy.client;
 
-    if (prepared->proxy.generation == client->generation && prepared_signal(prepared, run))
-        return ATTND_OK;
+    if (prepared->proxy.generation == client->generation) {
+        attnd_status status = prepared_signal(prepared, run, error);
+
+        /* Otherwise the connection ended before the daemon could have seen the request. */
+        if (prepared->proxy.generation == client->generation)
+            return status;
+    }
 
     struct arguments arguments;
     struct outgoing outgoing = prepared_outgoing(prepared, &arguments);
     struct results results;
 
-    while (client->is_connecting)
-        pthread_cond_wait(&client->changed, &client->lock);
+    TRY(client_await_connection(client, error));
     TRY(proxy_recreate(&prepared->proxy, &outgoing, &results, error));
-    return prepared_signal(prepared, run) ? ATTND_OK : requests_explain_interruption(client, error);
+    return prepared_signal(prepared, run, error);
 }
 
 static bool lane_spin(const struct lane *lane, uint32_t run)
@@ -137,7 +141,7 @@ static bool lane_spin(const struct lane *lane, uint32_t run)
     return true;
 }
 
-static attnd_status prepared_check_daemon(attnd_prepared *prepared, attnd_error *error)
+static attnd_status prepared_check_daemon(attnd_prepared *prepared, struct wait *wait, attnd_error *error)
 {
     attnd_client *client = prepared->proxy.client;
 
@@ -146,7 +150,7 @@ static attnd_status prepared_check_daemon(attnd_prepared *prepared, attnd_error 
         continue;
     if (prepared->proxy.generation != client->generation)
         return client_leave(client, requests_explain_interruption(client, error));
-    return client_leave(client, ATTND_OK);
+    return client_leave(client, wait_continue(client, wait, error));
 }
 
 static attnd_status prepared_await(attnd_prepared *prepared, uint32_t run, attnd_error *error)
@@ -155,12 +159,15 @@ static attnd_status prepared_await(attnd_prepared *prepared, uint32_t run, attnd
 
     if (lane_spin(lane, run))
         return ATTND_OK;
-    for (;;) {
-        lane_sleep(lane, run - 1, CHECK_INTERVAL_NS);
-        if (atomic_load(&lane->completed) == run)
-            return ATTND_OK;
-        TRY(prepared_check_daemon(prepared, error));
+
+    /* After a run that the program gave up, `completed` may be more than one behind. */
+    struct wait wait = wait_begin(prepared->proxy.client);
+    for (uint32_t completed; (completed = atomic_load(&lane->completed)) != run;) {
+        lane_sleep(lane, completed, CHECK_INTERVAL_NS);
+        if (atomic_load(&lane->completed) != run)
+            TRY(prepared_check_daemon(prepared, &wait, error));
     }
+    return ATTND_OK;
 }
 
 attnd_status attnd_prepared_run(attnd_prepared *prepared, attnd_result *result, attnd_error *error)

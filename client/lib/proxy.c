@@ -1,6 +1,5 @@
 #include "client/lib/proxy.h"
 
-#include "os/clock.h"
 #include "proto/op/error.h"
 
 attnd_status proxy_recreate(struct proxy *proxy, const struct outgoing *outgoing, struct results *results,
@@ -11,8 +10,7 @@ attnd_status proxy_recreate(struct proxy *proxy, const struct outgoing *outgoing
     TRY(connection_send(proxy->client, outgoing, &request, error));
 
     uint64_t generation = proxy->client->generation;
-    request_await(&request, CLOCK_NEVER);
-    TRY(request_outcome(&request, error));
+    TRY(request_complete(&request, error));
 
     /* Another thread may have seen this daemon go, and told the next one of everything but this. */
     if (generation != proxy->client->generation)
@@ -32,17 +30,21 @@ attnd_status proxy_create(attnd_client *client, struct proxy *proxy, const struc
     return ATTND_OK;
 }
 
-/* In a forked child it does nothing, and attnd_disconnect() frees the object. */
+/* If it cannot enter, as in a forked child, attnd_disconnect() frees the object. It does not wait for a
+ * daemon that the program has stopped waiting for. */
 void proxy_free(struct proxy *proxy)
 {
     attnd_client *client = proxy->client;
     struct arguments arguments = {0};
+    struct outgoing outgoing = {VERB_FREE, &arguments, .handle = proxy};
 
     if (client_enter(client, NULL) != ATTND_OK)
         return;
     list_remove(&proxy->link);
-    if (proxy->generation == client->generation)
-        connection_call(client, &(struct outgoing){VERB_FREE, &arguments, .handle = proxy}, NULL, NULL);
+    if (proxy->generation == client->generation && client->abandoned_count > 0)
+        request_notify(client, &outgoing, NULL);
+    else if (proxy->generation == client->generation)
+        connection_call(client, &outgoing, NULL, NULL);
     client_leave(client, ATTND_OK);
     proxy->type->destroy(proxy);
 }

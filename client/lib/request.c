@@ -7,11 +7,31 @@
 /* A full socket drains as replies are read, and otherwise is tried again after this long. */
 #define RESEND_NS NS_PER_MS
 
+/* It is lost if the socket is full. */
+static void try_to_notify(attnd_client *client, enum verb verb, const struct arguments *arguments)
+{
+    struct wire_writer writer;
+
+    wire_writer_init(&writer, client->outgoing, sizeof client->outgoing);
+    message_put_notification(&writer, verb);
+    codec_put(&writer, &argument_fields, verb, arguments, 0);
+    packet_send(client->socket, writer.data, writer.length, OS_NO_HANDLE);
+}
+
 static void request_finish(attnd_request *request)
 {
+    attnd_client *client = request->client;
+
     request->is_done = true;
     list_remove(&request->link);
-    list_append(&request->client->finished, &request->link);
+    if (!request->is_abandoned) {
+        list_append(&client->finished, &request->link);
+        return;
+    }
+    if (request->results.handle)
+        try_to_notify(client, VERB_FREE, &(struct arguments){.handle = request->results.handle});
+    client->abandoned_count--;
+    free(request);
 }
 
 attnd_status requests_explain_interruption(const attnd_client *client, attnd_error *error)
@@ -36,7 +56,7 @@ void requests_destroy(attnd_client *client)
 {
     list_splice(&client->finished, &client->pending);
     list_for_each_safe (attnd_request, request, &client->finished, link)
-        if (request->is_submitted)
+        if (request->is_submitted || request->is_abandoned)
             free(request);
 }
 
@@ -244,6 +264,7 @@ static attnd_status outgoing_send(attnd_client *client, const struct outgoing *o
                                   attnd_error *error)
 {
     uint64_t generation = client->generation;
+    struct wait wait = wait_begin(client);
     struct wire_writer writer;
 
     while (client->generation == generation) {
@@ -256,6 +277,7 @@ static attnd_status outgoing_send(attnd_client *client, const struct outgoing *o
         if (result == PACKET_FAILED)
             return error_from_errno(error, "cannot send %s", verb_names[outgoing->verb]);
         requests_pump(client, clock_ns() + RESEND_NS);
+        TRY(wait_continue(client, &wait, error));
     }
     return requests_explain_interruption(client, error);
 }
@@ -273,14 +295,56 @@ attnd_status request_send(attnd_client *client, const struct outgoing *outgoing,
     return ATTND_OK;
 }
 
-bool request_await(attnd_request *request, uint64_t until_ns)
+attnd_status request_await(attnd_request *request, uint64_t until_ns, attnd_error *error)
 {
-    while (!request->is_done)
-        if (!requests_pump(request->client, until_ns) && until_ns != CLOCK_NEVER && clock_ns() >= until_ns)
-            break;
+    struct wait wait = wait_begin(request->client);
+    attnd_status status = ATTND_OK;
+
+    while (!request->is_done && status == ATTND_OK) {
+        bool has_delivered = requests_pump(request->client, MIN(until_ns, wait.ask_ns));
+
+        if (!has_delivered && until_ns != CLOCK_NEVER && clock_ns() >= until_ns)
+            status = ATTND_PENDING;
+        else if (!request->is_done)
+            status = wait_continue(request->client, &wait, error);
+    }
+    if (!request->is_done)
+        return status;
+    list_remove(&request->link);
+    return ATTND_OK;
+}
+
+attnd_status request_complete(attnd_request *request, attnd_error *error)
+{
+    attnd_status status = request_await(request, CLOCK_NEVER, error);
+
+    if (status == ATTND_OK)
+        return request_outcome(request, error);
+    request_abandon(request);
+    return status;
+}
+
+/* Without memory for the copy, the reply will answer no request, and so will end the connection. */
+void request_abandon(attnd_request *request)
+{
+    attnd_client *client = request->client;
+
+    list_remove(&request->link);
     if (request->is_done)
-        list_remove(&request->link);
-    return request->is_done;
+        return;
+    if (verb_is_op(request->verb))
+        try_to_notify(client, VERB_CANCEL, &(struct arguments){.request = request->id});
+
+    attnd_request *copy = malloc(sizeof *copy);
+    if (!copy)
+        return;
+    *copy = (attnd_request){.client = client,
+                            .id = request->id,
+                            .verb = request->verb,
+                            .is_abandoned = true,
+                            .queue = request->queue};
+    list_append(&client->pending, &copy->link);
+    client->abandoned_count++;
 }
 
 attnd_status request_outcome(const attnd_request *request, attnd_error *error)
@@ -290,8 +354,9 @@ attnd_status request_outcome(const attnd_request *request, attnd_error *error)
     return error_set(error, request->error.status, "%s", request->error.message);
 }
 
-void request_notify(attnd_client *client, const struct outgoing *outgoing)
+attnd_status request_notify(attnd_client *client, const struct outgoing *outgoing, attnd_error *error)
 {
-    if (client->socket != OS_NO_SOCKET)
-        outgoing_send(client, outgoing, 0, NULL);
+    if (client->socket == OS_NO_SOCKET)
+        return requests_explain_interruption(client, error);
+    return outgoing_send(client, outgoing, 0, error);
 }

@@ -18,14 +18,22 @@ struct outgoing {
 attnd_status request_send(attnd_client *client, const struct outgoing *outgoing, attnd_request *request,
                           attnd_error *error);
 
-/* Returns whether the request is done by that time. */
-bool request_await(attnd_request *request, uint64_t until_ns);
+/* ATTND_OK: the request is done, and collected. ATTND_PENDING: that time has come. ATTND_CANCELLED: the
+ * program has given up. */
+attnd_status request_await(attnd_request *request, uint64_t until_ns, attnd_error *error);
+
+/* Waits for the outcome, or abandons the request if the program gives up. */
+attnd_status request_complete(attnd_request *request, attnd_error *error);
+
+/* Lets the caller free a request that it has not collected. An op is cancelled, and what the reply brings is
+ * freed. */
+void request_abandon(attnd_request *request);
 
 /* Of a request that is done. */
 attnd_status request_outcome(const attnd_request *request, attnd_error *error);
 
 /* Sends a message that gets no reply, on the present connection only. */
-void request_notify(attnd_client *client, const struct outgoing *outgoing);
+attnd_status request_notify(attnd_client *client, const struct outgoing *outgoing, attnd_error *error);
 
 /* Delivers one reply, or waits until that time for one, or for another thread to deliver one. Returns false
  * if nothing came. */

@@ -75,10 +75,7 @@ attnd_status run_and_wait(attnd_client *client, struct op *op, attnd_result *res
     TRY(client_enter(client, error));
 
     attnd_status status = run_send(client, op, &request, error);
-    if (status == ATTND_OK)
-        request_await(&request, CLOCK_NEVER);
-    TRY(client_leave(client, status));
-    TRY(request_outcome(&request, error));
+    TRY(client_leave(client, status == ATTND_OK ? request_complete(&request, error) : status));
     return run_write_result(result, &request.results, error);
 }
 
@@ -135,12 +132,9 @@ attnd_status attnd_wait(attnd_request *request, int timeout_ms, attnd_result *re
     uint64_t until_ns = timeout_ms < 0 ? CLOCK_NEVER : clock_ns() + (uint64_t)timeout_ms * NS_PER_MS;
     attnd_client *client = request->client;
 
-    TRY(client_enter(client, error));
-
-    bool is_done = request_await(request, until_ns);
-    client_leave(client, ATTND_OK);
-    if (!is_done)
-        return error_set(error, ATTND_PENDING, "the request has not ended after %d ms", timeout_ms);
+    TRY(client_lock(client, error));
+    if (client_leave(client, request_await(request, until_ns, NULL)) != ATTND_OK)
+        return error_set(error, ATTND_PENDING, "the request has not ended yet");
 
     AUTO_FREE attnd_request *ended = request;
     TRY(request_outcome(ended, error));
@@ -155,11 +149,20 @@ void attnd_cancel(attnd_request *request)
     attnd_client *client = request->client;
     struct arguments arguments = {.request = request->id};
 
-    if (client_enter(client, NULL) != ATTND_OK)
+    if (client_lock(client, NULL) != ATTND_OK)
         return;
     if (!request->is_done)
-        request_notify(client, &(struct outgoing){VERB_CANCEL, .arguments = &arguments});
+        request_notify(client, &(struct outgoing){VERB_CANCEL, .arguments = &arguments}, NULL);
     client_leave(client, ATTND_OK);
+}
+
+void attnd_abandon(attnd_request *request)
+{
+    if (!request || client_lock(request->client, NULL) != ATTND_OK)
+        return;
+    request_abandon(request);
+    client_leave(request->client, ATTND_OK);
+    free(request);
 }
 
 attnd_request *attnd_finished(attnd_client *client)

@@ -1,6 +1,7 @@
 #include "os/process.h"
 
 #include <errno.h>
+#include <pthread.h>
 #include <stdlib.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
@@ -19,6 +20,11 @@ const char *process_name(void)
 const char *process_variable(const char *name)
 {
     return secure_getenv(name);
+}
+
+void process_on_fork(void (*before)(void), void (*in_parent)(void), void (*in_child)(void))
+{
+    pthread_atfork(before, in_parent, in_child);
 }
 
 uint64_t process_handle_limit(void)

@@ -142,13 +142,12 @@ static attnd_status explain_connect_failure(const char *path, attnd_error *error
 attnd_status socket_connect(const struct socket_address *address, os_socket *connected, attnd_error *error)
 {
     struct sockaddr_un native = address_to_linux(address);
-    AUTO_CLOSE int fd = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0);
+    AUTO_CLOSE int fd = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
 
     if (fd < 0)
         return error_from_errno(error, "cannot make a socket");
-    while (connect(fd, (const struct sockaddr *)&native, sizeof native) < 0)
-        if (errno != EINTR)
-            return explain_connect_failure(address->path, error);
+    if (connect(fd, (const struct sockaddr *)&native, sizeof native) < 0)
+        return errno == EAGAIN ? ATTND_PENDING : explain_connect_failure(address->path, error);
     *connected = os_take(&fd);
     return ATTND_OK;
 }

@@ -80,6 +80,8 @@ void exam_daemon(struct exam *exam)
     }
     if (attnd_connect(&exam->connection, &client, &error) != ATTND_OK) {
         exam_find(exam, PROBLEM, "%s", error.message);
+        if (error.status == ATTND_CANCELLED)
+            exam_advise("It is stopped, stuck or still starting. See `journalctl -u attnd`, and restart it.");
         return;
     }
     exam_find(exam, FINE, "a daemon answers on %s", path);

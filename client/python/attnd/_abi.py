@@ -98,7 +98,9 @@ class Op(Sized):
 
 
 class ClientOptions(Sized):
-    _fields_ = _fields((c_int, "priority"), (c_char_p, "device socket name"))
+    _fields_ = _fields(
+        (c_int, "priority"), (c_char_p, "device socket name"), (c_void_p, "keep_waiting context")
+    )
 
 
 class Import(Sized):
