@@ -122,6 +122,8 @@ static attnd_status sort_tensor_keys(struct decoder *d, const char *name, const 
     for (uint32_t i = 0; i < map->via.map.size; i++) {
         uint32_t key;
 
+        if (map->via.map.ptr[i].val.type == MSGPACK_OBJECT_NIL)
+            continue;
         if (!get_word(&map->via.map.ptr[i].key, keys, &key) || values[key])
             return refuse_word(d, name, "each key must come once, and be", keys);
         values[key] = &map->via.map.ptr[i].val;
@@ -275,13 +277,11 @@ static attnd_status get_entry(struct decoder *d, const msgpack_object_kv *entry,
     const struct field *field = find_field(d, &entry->key);
     char quoted[64];
 
-    if (!field && d->skips_unknown)
+    if (entry->val.type == MSGPACK_OBJECT_NIL || (!field && d->skips_unknown))
         return ATTND_OK;
     if (!field)
         return error_set(d->error, ATTND_UNSUPPORTED, "%s: %s does not take it in attnd " ATTND_VERSION,
                          wire_quote(&entry->key, quoted, sizeof quoted), verb_names[d->verb]);
-    if (entry->val.type == MSGPACK_OBJECT_NIL)
-        return ATTND_OK;
     if (seen[field - d->fields->list])
         return error_set(d->error, ATTND_INVALID, "%s: is given twice", field->name);
     seen[field - d->fields->list] = true;
