@@ -25,6 +25,7 @@ subdir('op')
 subdir('packaging')
 subdir('python')
 subdir('reference')
+subdir('release')
 subdir('service')
 
 # The ISA checks run the plain variants at dims 64 and 128. A daemon also needs a few modules to start.
