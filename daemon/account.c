@@ -45,8 +45,8 @@ static bool account_fits(const struct account *account, unsigned slot, uint64_t 
     return used <= limit && amount <= limit - used;
 }
 
-attnd_status account_has_room(const struct account *account, unsigned slot, uint64_t amount,
-                              attnd_error *error)
+attnd_status account_has_capacity(const struct account *account, unsigned slot, uint64_t amount,
+                                  attnd_error *error)
 {
     for (; account; account = account->total)
         if (!account_fits(account, slot, counter_get(&account->used[slot]), amount))
@@ -54,7 +54,7 @@ attnd_status account_has_room(const struct account *account, unsigned slot, uint
     return ATTND_OK;
 }
 
-/* Never overshoots, even for a moment, which would get another thread's honest request refused. */
+/* Never overshoots, even for a moment, which would get another thread's valid request refused. */
 static attnd_status account_take(struct account *account, unsigned slot, uint64_t amount, attnd_error *error)
 {
     uint64_t used = counter_get(&account->used[slot]);

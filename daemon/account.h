@@ -28,7 +28,7 @@ extern const char *const resource_names[RESOURCE_COUNT];
 
 #define WEIGHT_DEFAULT 100
 
-/* A user's standing on one device. It belongs to that device's worker. */
+/* A user's state on one device. It belongs to that device's worker. */
 struct share {
     struct list link;     /* in the scheduler's competitors */
     unsigned busy_queues; /* those with an op ready or running */
@@ -59,8 +59,8 @@ struct account {
 void account_init(struct account *account, uid_t uid, struct account *total);
 
 /* Whether `amount` more would fit, and if not, which limit is in the way and which flag raises it. */
-attnd_status account_has_room(const struct account *account, unsigned slot, uint64_t amount,
-                              attnd_error *error);
+attnd_status account_has_capacity(const struct account *account, unsigned slot, uint64_t amount,
+                                  attnd_error *error);
 
 /* Zeroed, it holds nothing. */
 struct charge {

@@ -25,7 +25,7 @@ int main(int argc, char **argv)
     int result = EXIT_SUCCESS;
 
     signal(SIGPIPE, SIG_IGN);
-    signal(SIGHUP, SIG_IGN); /* until the service heeds it */
+    signal(SIGHUP, SIG_IGN); /* until the service handles it */
     raise_descriptor_limit();
     if (options_parse(&service.options, argc, argv, &error) != ATTND_OK) {
         log_line(LOG_ERR, "%s; see attnd --help", error.message);

@@ -6,7 +6,7 @@ subdir('server')
 attnd_dependencies = [server, dependency('inih'), cc.find_library('dl', required: false)]
 attnd = executable(
   'attnd',
-  files('config.c', 'main.c', 'manager_linux.c', 'options.c', 'roster.c', 'service.c'),
+  files('config.c', 'devices.c', 'main.c', 'manager_linux.c', 'options.c', 'service.c'),
   dependencies: attnd_dependencies,
   install: true,
 )

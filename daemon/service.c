@@ -2,13 +2,13 @@
 
 #include <limits.h>
 
+#include "daemon/devices.h"
 #include "daemon/log.h"
-#include "daemon/roster.h"
 #include "os/clock.h"
 #include "os/thread.h"
 #include "proto/op/error.h"
 
-#define FEEDS_PER_WATCHDOG 4
+#define PINGS_PER_WATCHDOG 4
 
 static void on_stop_signal(uv_signal_t *signal, int number)
 {
@@ -47,7 +47,8 @@ static void on_watchdog_due(uv_timer_t *timer)
         manager_notify(&service->manager, "WATCHDOG=1");
 }
 
-static int service_heed(struct service *service, uv_signal_t *signal, int number, uv_signal_cb callback)
+static int service_handle_signal(struct service *service, uv_signal_t *signal, int number,
+                                 uv_signal_cb callback)
 {
     int failure = uv_signal_init(&service->server.loop, signal);
 
@@ -58,17 +59,17 @@ static int service_heed(struct service *service, uv_signal_t *signal, int number
 /* The server closes these handles with its own. */
 static attnd_status service_start_handles(struct service *service, attnd_error *error)
 {
-    uint64_t feed_ms = DIV_UP(service->manager.watchdog_ns / FEEDS_PER_WATCHDOG, NS_PER_MS);
+    uint64_t ping_ms = DIV_UP(service->manager.watchdog_ns / PINGS_PER_WATCHDOG, NS_PER_MS);
     int failure;
 
-    if ((failure = service_heed(service, &service->terminate, SIGTERM, on_stop_signal)) ||
-        (failure = service_heed(service, &service->interrupt, SIGINT, on_stop_signal)) ||
-        (failure = service_heed(service, &service->reload, SIGHUP, on_reload_signal)) ||
+    if ((failure = service_handle_signal(service, &service->terminate, SIGTERM, on_stop_signal)) ||
+        (failure = service_handle_signal(service, &service->interrupt, SIGINT, on_stop_signal)) ||
+        (failure = service_handle_signal(service, &service->reload, SIGHUP, on_reload_signal)) ||
         (failure = uv_timer_init(&service->server.loop, &service->watchdog)))
         return error_set(error, ATTND_SYSTEM, "cannot watch for signals: %s", uv_strerror(failure));
     service->watchdog.data = service;
-    if (feed_ms > 0)
-        uv_timer_start(&service->watchdog, on_watchdog_due, feed_ms, feed_ms);
+    if (ping_ms > 0)
+        uv_timer_start(&service->watchdog, on_watchdog_due, ping_ms, ping_ms);
     return ATTND_OK;
 }
 
@@ -96,7 +97,7 @@ static attnd_status service_start(struct service *service, attnd_error *error)
         thread_confine_near(pthread_self(), options->devices[0]);
     TRY(engine_init(&service->engine, options->hang_timeout_ns, error));
     for (unsigned i = 0; i < options->device_count; i++)
-        TRY(roster_add(&service->engine, options->devices[i], &options->device, error));
+        TRY(devices_add(&service->engine, options->devices[i], &options->device, error));
 
     server->engine = &service->engine;
     server->policy = &service->policy;

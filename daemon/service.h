@@ -1,5 +1,5 @@
-/* The service is the daemon as its administrator and its service manager see it: a server that heeds signals
- * and gives signs of life. There is one, and it belongs to the main thread. */
+/* The service is the daemon as its administrator and its service manager see it: a server that handles
+ * signals and reports its state. There is one, and it belongs to the main thread. */
 #pragma once
 
 #include "daemon/manager.h"

@@ -1,5 +1,5 @@
 /* A card is one GPU that attnd has kernels for: its driver, its context, and the kernels loaded into that so
- * far. The daemon's GPU device and direct mode both stand on it. Any thread may use it. */
+ * far. The daemon's GPU device and direct mode both use it. Any thread may use it. */
 #pragma once
 
 #include <pthread.h>

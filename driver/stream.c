@@ -54,12 +54,12 @@ void stream_record(struct stream *stream, void *event)
         stream_check(stream, stream->card->driver.event_record(event, stream->handle), "record an event");
 }
 
-static void lend_launch(struct gpu_stream *base, const struct gpu_launch *launch)
+static void base_launch(struct gpu_stream *base, const struct gpu_launch *launch)
 {
     stream_launch(stream_of(base), launch);
 }
 
-static void lend_zero(struct gpu_stream *base, uint64_t address, uint64_t bytes)
+static void base_zero(struct gpu_stream *base, uint64_t address, uint64_t bytes)
 {
     stream_zero(stream_of(base), address, bytes);
 }
@@ -75,8 +75,8 @@ uint64_t stream_refuse_upload(struct gpu_stream *base, const void *data, size_t 
     return 0;
 }
 
-static void lend_tensor_map(struct gpu_stream *base, const struct gpu_tensor_map *map,
-                            unsigned char encoded[128])
+static void base_encode_tensor_map(struct gpu_stream *base, const struct gpu_tensor_map *map,
+                                   unsigned char encoded[128])
 {
     struct stream *stream = stream_of(base);
     const struct driver *driver = &stream->card->driver;
@@ -87,10 +87,10 @@ static void lend_tensor_map(struct gpu_stream *base, const struct gpu_tensor_map
 void stream_init(struct stream *stream, struct card *card, void *handle, attnd_error *error)
 {
     *stream = (struct stream){
-        .base = {.launch = lend_launch,
-                 .zero = lend_zero,
+        .base = {.launch = base_launch,
+                 .zero = base_zero,
                  .upload = stream_refuse_upload,
-                 .encode_tensor_map = lend_tensor_map},
+                 .encode_tensor_map = base_encode_tensor_map},
         .card = card,
         .handle = handle,
         .error = error,

@@ -158,7 +158,7 @@ attnd_status attnd_direct_launch(attnd_direct *direct, const attnd_op *op, void 
 {
     struct call call;
     struct context previous;
-    struct stream lent;
+    struct stream callers;
 
     TRY(plan_call(direct, op, &call, error));
     TRY(op_validate_memory(&call.op, error));
@@ -168,9 +168,9 @@ attnd_status attnd_direct_launch(attnd_direct *direct, const attnd_op *op, void 
 
     struct gpu_run run = {.job = &call.job, .plan = &call.plan, .workspace = (uintptr_t)workspace};
     TRY(card_enter(&direct->card, &previous, error));
-    stream_init(&lent, &direct->card, stream, error);
-    while (!run.done && lent.status == ATTND_OK)
-        call.plan.method->enqueue(&direct->card.chip.target, &lent.base, &run, 1, UINT64_MAX);
+    stream_init(&callers, &direct->card, stream, error);
+    while (!run.done && callers.status == ATTND_OK)
+        call.plan.method->enqueue(&direct->card.chip.target, &callers.base, &run, 1, UINT64_MAX);
     card_leave(&direct->card, &previous);
-    return lent.status;
+    return callers.status;
 }

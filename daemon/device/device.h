@@ -16,9 +16,9 @@ struct device_info {
     char arch[32];
     char pci_address[32];
     uint64_t memory_bytes;
-    bool shares_host_memory;  /* computes in attached host memory with no copy */
+    bool shares_host_memory;  /* computes in pinned host memory with no copy */
     bool pinning_needs_trust; /* a client that changes pinned pages can stall the whole device */
-    uint64_t pin_from_bytes;  /* host buffers this large are worth attaching; UINT64_MAX: none are */
+    uint64_t pin_from_bytes;  /* host buffers this large are worth pinning; UINT64_MAX: none are */
     uint64_t slice_ns;        /* how long a slice should be when others are waiting */
     unsigned depth;           /* how many slices may be in flight; if several, one more that is urgent */
 };
@@ -42,9 +42,9 @@ struct device_ops {
     /* Zeroed by the time that any later slice runs, and aligned to 256 bytes. */
     attnd_status (*allocate)(struct device *device, uint64_t bytes, struct memory **memory,
                              attnd_error *error);
-    /* Pins host memory. Work on memory that is not attached still runs, staged. NULL if never worth it. */
-    attnd_status (*attach)(struct device *device, void *host, uint64_t bytes, struct memory **memory,
-                           attnd_error *error);
+    /* Pins host memory. Work on memory that is not pinned still runs, staged. NULL if never worth it. */
+    attnd_status (*pin)(struct device *device, void *host, uint64_t bytes, struct memory **memory,
+                        attnd_error *error);
     /* NULL if the device cannot import. */
     attnd_status (*import)(struct device *device, const struct import *import, struct memory **memory,
                            attnd_error *error);

@@ -1,4 +1,13 @@
-device_sources = files('cpu.c', 'gpu.c', 'lane.c', 'loan.c', 'pool.c', 'stage.c', 'task.c', 'transfer.c')
+device_sources = files(
+  'cpu.c',
+  'gpu/gpu.c',
+  'gpu/mapping.c',
+  'gpu/pool.c',
+  'gpu/slot.c',
+  'gpu/stage.c',
+  'gpu/transfer.c',
+  'gpu/work.c',
+)
 device_dependencies = [card, cpu_kernels, lowering]
 
 devices = declare_dependency(

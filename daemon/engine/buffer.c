@@ -130,13 +130,13 @@ attnd_status buffer_import(struct buffer *buffer, const struct import *import, a
     return buffer_fill(buffer, import, error);
 }
 
-static attnd_status buffer_attach(struct buffer *buffer, struct device *device, struct hold *hold,
-                                  attnd_error *error)
+static attnd_status buffer_pin_whole(struct buffer *buffer, struct device *device, struct hold *hold,
+                                     attnd_error *error)
 {
     struct memory *memory;
 
     TRY(charge_add(&hold->charge, buffer->object.account, RESOURCE_PINNED_BYTES, buffer->wire.bytes, error));
-    TRY(device->ops->attach(device, buffer->wire.data, buffer->wire.bytes, &memory, error));
+    TRY(device->ops->pin(device, buffer->wire.data, buffer->wire.bytes, &memory, error));
     hold->device = device;
     hold->memory = memory;
     return ATTND_OK;
@@ -146,14 +146,14 @@ attnd_status buffer_pin(struct buffer *buffer, struct device *device, uint64_t t
                         struct memory **pinned, attnd_error *error)
 {
     struct hold *hold = &buffer->holds[device->index];
-    bool may = device->ops->attach &&
+    bool may = device->ops->pin &&
                (atomic_load(&buffer->object.account->is_trusted) || !device->info.pinning_needs_trust);
 
     if (may && !hold->is_decided && tensor_bytes >= device->info.pin_from_bytes) {
         attnd_error refusal = ATTND_ERROR_INIT;
 
         hold->is_decided = true;
-        if (buffer_attach(buffer, device, hold, &refusal) != ATTND_OK)
+        if (buffer_pin_whole(buffer, device, hold, &refusal) != ATTND_OK)
             charge_repay(&hold->charge);
         if (refusal.status == ATTND_DEVICE)
             return error_set(error, ATTND_DEVICE, "%s", refusal.message);

@@ -163,7 +163,7 @@ static attnd_status op_task_pin(struct op_task *task)
         if (!extent->on_host)
             continue;
         /* A device that pins no memory computes in the client's own. */
-        if (extent->access == (ACCESS_READ | ACCESS_WRITE) && task->queue->worker->device->ops->attach)
+        if (extent->access == (ACCESS_READ | ACCESS_WRITE) && task->queue->worker->device->ops->pin)
             task->locks.locks[task->locks.count++] =
                 &buffer_of(task->buffers[i])->holds[task->queue->worker->device->index].write_lock;
 

@@ -1,5 +1,5 @@
-/* A prepared op is validated once and then run whenever its client says so through a lane. The main thread
- * makes and frees it, and sees none of its runs; in between it is the worker's.
+/* A prepared op is validated once, and runs whenever its client asks through a lane in shared memory. The
+ * main thread makes and frees it, and sees none of its runs; in between it is the worker's.
  *
  * The worker watches a lane by spinning, and only for a short while after its last run, so that an idle
  * daemon uses no CPU. A client whose lane is not watched sends a `wake`. */

@@ -103,7 +103,7 @@ static void pool_free_if_empty(struct page_pool *pool)
     }
 }
 
-/* Near a quota or the end of the device's memory, it settles for smaller slabs. */
+/* Near a quota or the end of the device's memory, it takes smaller slabs. */
 static attnd_status pool_grow(struct page_pool *pool, size_t wanted, attnd_error *error)
 {
     uint64_t bytes = CLAMP(MAX(pool->pages, wanted) * pool->page_bytes, SLAB_LEAST_BYTES, SLAB_MOST_BYTES);
@@ -112,8 +112,8 @@ static attnd_status pool_grow(struct page_pool *pool, size_t wanted, attnd_error
     for (size_t count = MAX(bytes / pool->page_bytes, 1); count > 0; count /= 2) {
         uint64_t spare_bytes = (count - MIN(count, wanted)) * pool->page_bytes;
 
-        if (spare_bytes > 0 &&
-            account_has_room(pool->account, pool_slot(pool), SPARE_DIVISOR * spare_bytes, NULL) != ATTND_OK)
+        if (spare_bytes > 0 && account_has_capacity(pool->account, pool_slot(pool),
+                                                    SPARE_DIVISOR * spare_bytes, NULL) != ATTND_OK)
             continue;
         if (slab_new(pool, count, &refusal) == ATTND_OK)
             return ATTND_OK;
@@ -126,8 +126,8 @@ static attnd_status pool_grow(struct page_pool *pool, size_t wanted, attnd_error
 static attnd_status pool_reserve(struct page_pool *pool, size_t count, attnd_error *error)
 {
     if (count > pool->free_pages)
-        TRY(account_has_room(pool->account, pool_slot(pool), (count - pool->free_pages) * pool->page_bytes,
-                             error));
+        TRY(account_has_capacity(pool->account, pool_slot(pool),
+                                 (count - pool->free_pages) * pool->page_bytes, error));
     while (count > pool->free_pages)
         TRY(pool_grow(pool, count - pool->free_pages, error));
     return ATTND_OK;

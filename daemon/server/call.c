@@ -7,7 +7,7 @@
 #include "proto/op/error.h"
 #include "proto/wire/message.h"
 
-static attnd_status call_conclude(struct call *call, attnd_error *error)
+static attnd_status call_apply_results(struct call *call, attnd_error *error)
 {
     if (call->then)
         TRY(call->then(call, error));
@@ -20,11 +20,11 @@ static attnd_status call_conclude(struct call *call, attnd_error *error)
     return ATTND_OK;
 }
 
-/* Lets go of everything but the reply, which may have to wait for a client that does not read. */
+/* Releases everything but the reply, which may have to wait for a client that does not read. */
 static void call_end(struct call *call)
 {
     if (!task_has_failed(&call->task) && !call->peer->is_closed)
-        call_conclude(call, &call->task.error);
+        call_apply_results(call, &call->task.error);
     op_task_free(TAKE(call->op));
     object_unref(TAKE(call->made));
     for (unsigned i = 0; i < CALL_MAX_HELD; i++)

@@ -7,7 +7,7 @@
 
 #include "os/clock.h"
 
-#define PATIENCE_NS NS_PER_S
+#define FREE_TIMEOUT_NS NS_PER_S
 
 /* Ignored by default, and otherwise sent only to the owner of a socket with urgent data. */
 #define INTERRUPTION SIGURG
@@ -63,7 +63,7 @@ bool closer_free(struct closer *closer)
     if (!closer)
         return true;
     for (uint64_t start = clock_ns(); closer_interrupt(closer); usleep(1000))
-        if (clock_ns() - start > PATIENCE_NS)
+        if (clock_ns() - start > FREE_TIMEOUT_NS)
             return false;
     pthread_mutex_destroy(&closer->lock);
     free(closer);
@@ -95,7 +95,7 @@ static void *closer_main(void *context)
 }
 
 /* Needs the lock. Returns whether a thread will see to what is waiting. */
-static bool closer_hurry(struct closer *closer)
+static bool closer_wake(struct closer *closer)
 {
     if (closer->has_thread) {
         pthread_kill(closer->thread, INTERRUPTION);
@@ -106,14 +106,14 @@ static bool closer_hurry(struct closer *closer)
     return closer->has_thread;
 }
 
-/* Without memory or a thread there is nothing for it but to take the risk. */
+/* Without memory or a thread, the caller closes it and may block. */
 void closer_close(struct closer *closer, int fd)
 {
     struct closing *closing = calloc(1, sizeof *closing);
 
     pthread_mutex_lock(&closer->lock);
 
-    bool is_handed_over = closing && closer_hurry(closer);
+    bool is_handed_over = closing && closer_wake(closer);
     if (is_handed_over) {
         closing->fd = fd;
         charge_force(&closing->charge, closer->account, closer->resource, 1);

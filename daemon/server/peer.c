@@ -26,7 +26,7 @@ static void hang_up(struct user *user, int fd)
     closer_close(user->socket_closer, fd);
 }
 
-static void peer_expel(struct peer *peer, const attnd_error *error)
+static void peer_drop(struct peer *peer, const attnd_error *error)
 {
     log_line(LOG_WARNING, "dropping pid %d of user %u: %s", peer->label.pid, peer->label.uid, error->message);
     send_failure(peer->server, peer->fd, NO_REQUEST, error);
@@ -53,12 +53,13 @@ static attnd_status peer_serve_packet(struct peer *peer, size_t length, struct p
 
 /* Once received, descriptors have to be closed. So a user whose earlier ones will not close gets no more in.
  */
-static attnd_status peer_screen_packet(const struct peer *peer, attnd_error *error)
+static attnd_status peer_check_fd_quota(const struct peer *peer, attnd_error *error)
 {
     const struct account *account = peer->user->account;
 
     if (counter_get(&account->used[RESOURCE_FDS]) == 0 ||
-        account_has_room(account, RESOURCE_FDS, 1, error) == ATTND_OK || !packet_next_has_handles(peer->fd))
+        account_has_capacity(account, RESOURCE_FDS, 1, error) == ATTND_OK ||
+        !packet_next_has_handles(peer->fd))
         return ATTND_OK;
     return error->status;
 }
@@ -71,14 +72,14 @@ static void peer_read(struct peer *peer)
     struct packet_handles fds;
     size_t length;
 
-    if (peer_screen_packet(peer, &error) != ATTND_OK) {
-        peer_expel(peer, &error);
+    if (peer_check_fd_quota(peer, &error) != ATTND_OK) {
+        peer_drop(peer, &error);
         return;
     }
     switch (packet_receive(peer->fd, server->incoming, sizeof server->incoming, &length, &fds)) {
     case PACKET_DONE:
         if (peer_serve_packet(peer, length, &fds, &error) != ATTND_OK)
-            peer_expel(peer, &error);
+            peer_drop(peer, &error);
         break;
     case PACKET_WOULD_BLOCK:
         break;
@@ -256,7 +257,7 @@ static attnd_status peer_start(struct peer *peer, attnd_error *error)
     return ATTND_OK;
 }
 
-void peer_admit(struct server *server, struct user *user, const struct accepted *arrival)
+void peer_admit(struct server *server, struct user *user, const struct accepted *accepted)
 {
     struct peer *peer = malloc(sizeof *peer);
     attnd_error error = ATTND_ERROR_INIT;
@@ -265,13 +266,13 @@ void peer_admit(struct server *server, struct user *user, const struct accepted 
         *peer = (struct peer){
             .server = server,
             .user = user,
-            .label = {.id = ++server->last_peer_id, .pid = arrival->pid, .uid = arrival->uid},
-            .fd = arrival->fd,
+            .label = {.id = ++server->last_peer_id, .pid = accepted->pid, .uid = accepted->uid},
+            .fd = accepted->fd,
         };
     if ((peer ? peer_start(peer, &error) : error_no_memory(&error)) == ATTND_OK)
         return;
-    log_line(LOG_WARNING, "refusing pid %d of user %u: %s", arrival->pid, arrival->uid, error.message);
-    send_failure(server, arrival->fd, NO_REQUEST, &error);
-    hang_up(user, arrival->fd);
+    log_line(LOG_WARNING, "refusing pid %d of user %u: %s", accepted->pid, accepted->uid, error.message);
+    send_failure(server, accepted->fd, NO_REQUEST, &error);
+    hang_up(user, accepted->fd);
     free(peer);
 }

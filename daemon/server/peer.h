@@ -31,7 +31,7 @@ struct peer {
 };
 
 /* Makes a peer of a new connection, or tells the client why not and closes it. */
-void peer_admit(struct server *server, struct user *user, const struct accepted *arrival);
+void peer_admit(struct server *server, struct user *user, const struct accepted *accepted);
 
 /* Cancels its calls and drops its handles. The peer itself is freed on a later turn of the loop. */
 void peer_close(struct peer *peer);
@@ -47,7 +47,7 @@ void peer_reply(struct peer *peer, struct call *call);
 void peer_fail_calls(struct peer *peer, const attnd_error *error);
 
 /* For a server that is stopping: cancels what is in flight, and hangs up once it has ended, unanswered. A
- * client that retries with the next daemon then finds this one out of its memory. */
+ * client that retries with the next daemon can then be sure that this one no longer writes its memory. */
 void peer_abandon_calls(struct peer *peer);
 
 /* Takes a handle away, and passes its reference to the caller. */

@@ -12,7 +12,7 @@
 
 #define WEIGHT_MOST 10000
 
-/* Descriptors kept back for drivers, the log and one packet's worth of strangers'. */
+/* Descriptors kept back for drivers, the log and the most that one packet can bring. */
 #define RESERVED_FDS 512
 
 static void settings_put(struct settings *settings, unsigned setting, uint64_t value)

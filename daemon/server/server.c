@@ -55,7 +55,7 @@ void server_update(struct server *server)
         uv_timer_start(&server->idle_timer, on_idle_timeout, server->idle_timeout_ns / NS_PER_MS, 0);
 }
 
-static void on_engine_news(uv_async_t *async)
+static void on_tasks_finished(uv_async_t *async)
 {
     struct server *server = server_of(async);
 
@@ -66,7 +66,7 @@ static void on_engine_news(uv_async_t *async)
 
 static void notify_server(void *context)
 {
-    uv_async_send(&((struct server *)context)->engine_news);
+    uv_async_send(&((struct server *)context)->tasks_finished);
 }
 
 /* A worker that is stuck inside a driver cannot say so. With no clients there is nothing to watch for. */
@@ -108,15 +108,15 @@ static void on_accept_pause_over(uv_timer_t *timer)
     uv_poll_start(&server_of(timer)->accepting, UV_READABLE, on_connection);
 }
 
-static void server_admit(struct server *server, const struct accepted *arrival)
+static void server_admit(struct server *server, const struct accepted *accepted)
 {
     uint64_t interval_ms = MAX(server->engine->hang_ns / 4 / NS_PER_MS, 1);
-    struct user *user = server_user(server, arrival->uid);
+    struct user *user = server_user(server, accepted->uid);
 
     if (user)
-        peer_admit(server, user, arrival);
+        peer_admit(server, user, accepted);
     else
-        close(arrival->fd);
+        close(accepted->fd);
     if (!uv_is_active((uv_handle_t *)&server->health_check))
         uv_timer_start(&server->health_check, on_health_check, interval_ms, interval_ms);
 }
@@ -125,15 +125,15 @@ static void on_connection(uv_poll_t *poll, int status, int events)
 {
     struct server *server = server_of(poll);
     attnd_error error = ATTND_ERROR_INIT;
-    struct accepted arrival;
+    struct accepted accepted;
 
     (void)status, (void)events;
-    if (listener_accept(server->listener, &arrival, &error) != ATTND_OK) {
+    if (listener_accept(server->listener, &accepted, &error) != ATTND_OK) {
         log_line(LOG_WARNING, "%s", error.message);
         uv_poll_stop(poll);
         uv_timer_start(&server->accept_pause, on_accept_pause_over, ACCEPT_PAUSE_MS, 0);
-    } else if (arrival.fd >= 0) {
-        server_admit(server, &arrival);
+    } else if (accepted.fd >= 0) {
+        server_admit(server, &accepted);
         server_update(server);
     }
 }
@@ -142,19 +142,20 @@ static void on_connection(uv_poll_t *poll, int status, int events)
  * service manager's are left for the next daemon. */
 static void server_stop_listening(struct server *server)
 {
-    struct accepted arrival;
+    struct accepted accepted;
 
     if (server->listener->fd < 0)
         return;
     uv_timer_stop(&server->accept_pause);
     uv_close((uv_handle_t *)&server->accepting, NULL);
     if (listener_shut(server->listener))
-        while (listener_accept(server->listener, &arrival, NULL) == ATTND_OK && arrival.fd >= 0)
-            server_admit(server, &arrival);
+        while (listener_accept(server->listener, &accepted, NULL) == ATTND_OK && accepted.fd >= 0)
+            server_admit(server, &accepted);
     listener_close(server->listener);
 }
 
-/* Whoever got in before the door shut is served for as long as it stays, beside any later daemon. */
+/* A client that connected before the socket was closed is served for as long as it stays, beside any later
+ * daemon. */
 static void on_idle_timeout(uv_timer_t *timer)
 {
     struct server *server = server_of(timer);
@@ -217,7 +218,7 @@ static int server_start_handles(struct server *server)
         (failure = uv_timer_init(loop, &server->health_check)) ||
         (failure = uv_timer_init(loop, &server->stop_timer)) ||
         (failure = uv_timer_init(loop, &server->idle_timer)) ||
-        (failure = uv_async_init(loop, &server->engine_news, on_engine_news)) ||
+        (failure = uv_async_init(loop, &server->tasks_finished, on_tasks_finished)) ||
         (failure = uv_poll_init(loop, &server->accepting, server->listener->fd)))
         return failure;
     loop->data = server;

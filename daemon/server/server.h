@@ -23,7 +23,7 @@ struct server {
     uv_loop_t loop;
     uv_poll_t accepting;
     uv_timer_t accept_pause, health_check, stop_timer, idle_timer;
-    uv_async_t engine_news;
+    uv_async_t tasks_finished;
 
     struct list users, peers;
     uint64_t last_peer_id;

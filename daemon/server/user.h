@@ -1,5 +1,5 @@
 /* A user is everything that one uid's connections have in common. It belongs to the main thread, and lasts as
- * long as the server, though it may come to stand for another uid. */
+ * long as the server, though it may be reassigned to another uid. */
 #pragma once
 
 #include "daemon/engine/engine.h"

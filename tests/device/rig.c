@@ -52,7 +52,7 @@ static attnd_status open_gpu(void)
     struct arena *pinned = &rig.arenas[SITE_PINNED];
 
     TRY(gpu_device_open(rig_backend, 0, &rig_options, &rig.gpu, &rig.error));
-    TRY(rig.gpu->ops->attach(rig.gpu, pinned->data, ARENA_BYTES, &pinned->memory, &rig.error));
+    TRY(rig.gpu->ops->pin(rig.gpu, pinned->data, ARENA_BYTES, &pinned->memory, &rig.error));
     return rig.gpu->ops->allocate(rig.gpu, ARENA_BYTES, &rig.arenas[SITE_CARD].memory, &rig.error);
 }
 

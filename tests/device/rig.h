@@ -10,7 +10,7 @@
 #include "reference/noise.h"
 
 enum site {
-    SITE_PLAIN, /* host memory that is not attached */
+    SITE_PLAIN, /* host memory that is not pinned */
     SITE_PINNED,
     SITE_CARD,
     SITES,

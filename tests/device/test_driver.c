@@ -210,7 +210,7 @@ START_TEST(an_integrated_gpu_computes_in_place)
 }
 END_TEST
 
-START_TEST(a_brief_op_makes_one_copy_and_no_allocation)
+START_TEST(an_inline_op_makes_one_copy_and_no_allocation)
 {
     static const struct {
         const char *name;
@@ -266,7 +266,7 @@ START_TEST(a_buffer_is_not_unpinned_while_the_card_is_busy)
 
     rig_setup();
     const uint64_t before = standin.pinned_bytes;
-    ASSERT_OK(rig.gpu->ops->attach(rig.gpu, host, MIB, &memory, &rig.error));
+    ASSERT_OK(rig.gpu->ops->pin(rig.gpu, host, MIB, &memory, &rig.error));
     rig_lower(transpose_op(SITE_PLAIN, SITE_PLAIN, 4), &work);
     ASSERT_OK(rig.gpu->ops->prepare(rig.gpu, &work, &rig.error));
     rig.gpu->ops->launch(rig.gpu, &slice);
@@ -416,7 +416,7 @@ int main(int argc, char **argv)
     tcase_add_test(tests, a_gpu_is_found_by_its_pci_address);
     tcase_add_loop_test(tests, each_release_computes_and_imports, 0, ARRAY_SIZE(releases));
     tcase_add_test(tests, an_integrated_gpu_computes_in_place);
-    tcase_add_test(tests, a_brief_op_makes_one_copy_and_no_allocation);
+    tcase_add_test(tests, an_inline_op_makes_one_copy_and_no_allocation);
     tcase_add_test(tests, the_pool_reuses_memory_until_it_is_needed_or_trimmed);
     tcase_add_test(tests, a_buffer_is_not_unpinned_while_the_card_is_busy);
     tcase_add_test(tests, a_work_may_be_given_up_between_slices);

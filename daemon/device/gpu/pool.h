@@ -1,4 +1,4 @@
-/* A pool keeps the GPU memory that is handed back to it for the next taker, because the driver's allocator
+/* A pool keeps the GPU memory that is handed back to it for reuse, because the driver's allocator
  * takes hundreds of microseconds and its free waits for every stream. It belongs to its device's thread. */
 #pragma once
 

@@ -2,7 +2,7 @@
  * without its gaps, its axes in the order they had, and never larger than the memory that the tensor spans.
  * So a broadcast stays a broadcast, and unpacking touches only the tensor's own elements.
  *
- * This is arithmetic and memcpy. It belongs to its task. */
+ * This is arithmetic and memcpy. It belongs to its GPU work. */
 #pragma once
 
 #include "daemon/device/work.h"

@@ -1,15 +1,16 @@
-/* The device interface on a GPU. Slices run on lanes, as tasks; memory comes from the pool or is on loan. */
+/* The device interface on a GPU. Each slice runs in a slot. Memory comes from the pool, or is a client's and
+ * mapped. */
 #include <assert.h>
 #include <ctype.h>
 #include <stdio.h>
 #include <string.h>
 
 #include "base/cleanup.h"
-#include "daemon/device/loan.h"
-#include "daemon/device/task.h"
+#include "daemon/device/gpu/mapping.h"
+#include "daemon/device/gpu/work.h"
 #include "proto/op/error.h"
 
-#define LANES (GPU_DEPTH + 1)
+#define SLOTS (GPU_DEPTH + 1)
 
 /* Below this, pinning a buffer takes longer than copying it many times over. */
 #define PIN_FROM_BYTES MIB
@@ -17,20 +18,21 @@
 /* More than any card's last cache, and what Triton's do_bench writes. */
 #define FLUSH_BYTES (256 * MIB)
 
-/* A loan that is over no longer counts towards a quota, so only so many may wait for the card to be idle. */
-#define MOST_LAPSED_LOANS 64
-#define MOST_LAPSED_BYTES GIB
+/* Unmapping is deferred until the card is idle. A deferred mapping counts towards no quota, so they are
+ * bounded. */
+#define MOST_DEFERRED_MAPPINGS 64
+#define MOST_DEFERRED_BYTES GIB
 
 struct gpu {
     struct device device;
     struct card card;
     struct pool pool;
-    struct lane lanes[LANES];
+    struct gpu_slot slots[SLOTS];
     unsigned in_flight;
 
-    struct list lapsed; /* of loans */
-    unsigned lapsed_count;
-    uint64_t lapsed_bytes;
+    struct list deferred; /* of mappings */
+    unsigned deferred_count;
+    uint64_t deferred_bytes;
 };
 
 static struct gpu *gpu_of(struct device *device)
@@ -38,13 +40,13 @@ static struct gpu *gpu_of(struct device *device)
     return CONTAINER_OF(device, struct gpu, device);
 }
 
-static void end_lapsed_loans(struct gpu *gpu)
+static void unmap_deferred(struct gpu *gpu)
 {
-    list_for_each_safe (struct loan, loan, &gpu->lapsed, link)
-        loan_end(&gpu->card, loan);
-    list_init(&gpu->lapsed);
-    gpu->lapsed_count = 0;
-    gpu->lapsed_bytes = 0;
+    list_for_each_safe (struct mapping, mapping, &gpu->deferred, link)
+        mapping_free(&gpu->card, mapping);
+    list_init(&gpu->deferred);
+    gpu->deferred_count = 0;
+    gpu->deferred_bytes = 0;
 }
 
 static attnd_status gpu_allocate(struct device *device, uint64_t bytes, struct memory **memory,
@@ -57,23 +59,23 @@ static attnd_status gpu_allocate(struct device *device, uint64_t bytes, struct m
     return ATTND_OK;
 }
 
-static attnd_status gpu_attach(struct device *device, void *host, uint64_t bytes, struct memory **memory,
-                               attnd_error *error)
+static attnd_status gpu_pin(struct device *device, void *host, uint64_t bytes, struct memory **memory,
+                            attnd_error *error)
 {
-    struct loan *loan = NULL;
+    struct mapping *mapping = NULL;
 
-    TRY(loan_pin(&gpu_of(device)->card, host, bytes, &loan, error));
-    *memory = &loan->memory;
+    TRY(mapping_pin(&gpu_of(device)->card, host, bytes, &mapping, error));
+    *memory = &mapping->memory;
     return ATTND_OK;
 }
 
 static attnd_status gpu_import(struct device *device, const struct import *import, struct memory **memory,
                                attnd_error *error)
 {
-    struct loan *loan = NULL;
+    struct mapping *mapping = NULL;
 
-    TRY(loan_import(&gpu_of(device)->card, import, &loan, error));
-    *memory = &loan->memory;
+    TRY(mapping_import(&gpu_of(device)->card, import, &mapping, error));
+    *memory = &mapping->memory;
     return ATTND_OK;
 }
 
@@ -85,62 +87,63 @@ static void gpu_free(struct device *device, struct memory *memory)
         pool_give(&gpu->pool, CONTAINER_OF(memory, struct block, memory));
         return;
     }
-    list_append(&gpu->lapsed, &loan_of(memory)->link);
-    gpu->lapsed_count++;
-    gpu->lapsed_bytes += memory->bytes;
-    if (gpu->in_flight == 0 || gpu->lapsed_count > MOST_LAPSED_LOANS || gpu->lapsed_bytes > MOST_LAPSED_BYTES)
-        end_lapsed_loans(gpu);
+    list_append(&gpu->deferred, &mapping_of(memory)->link);
+    gpu->deferred_count++;
+    gpu->deferred_bytes += memory->bytes;
+    if (gpu->in_flight == 0 || gpu->deferred_count > MOST_DEFERRED_MAPPINGS ||
+        gpu->deferred_bytes > MOST_DEFERRED_BYTES)
+        unmap_deferred(gpu);
 }
 
 static void gpu_trim(struct device *device)
 {
-    end_lapsed_loans(gpu_of(device));
+    unmap_deferred(gpu_of(device));
     pool_trim(&gpu_of(device)->pool, 0);
 }
 
 static attnd_status gpu_prepare(struct device *device, struct work *work, attnd_error *error)
 {
-    return task_prepare(&gpu_of(device)->card, work, error);
+    return gpu_work_prepare(&gpu_of(device)->card, work, error);
 }
 
 static void gpu_launch(struct device *device, struct slice *slice)
 {
     struct gpu *gpu = gpu_of(device);
-    struct lane *lane = gpu->lanes;
+    struct gpu_slot *slot = gpu->slots;
 
-    assert(gpu->in_flight < LANES);
-    while (lane->busy)
-        lane++;
-    lane_begin(lane, slice->urgent);
-    task_launch(lane, slice, MIN(FLUSH_BYTES, device->info.memory_bytes / 16));
-    lane_commit(lane);
-    slice->state = lane;
+    assert(gpu->in_flight < SLOTS);
+    while (slot->busy)
+        slot++;
+    slot_begin(slot, slice->urgent);
+    gpu_work_launch(slot, slice, MIN(FLUSH_BYTES, device->info.memory_bytes / 16));
+    slot_commit(slot);
+    slice->state = slot;
     gpu->in_flight++;
 }
 
 static bool gpu_reap(struct device *device, struct slice *slice)
 {
-    struct lane *lane = slice->state;
+    struct gpu_slot *slot = slice->state;
 
-    if (!lane_poll(lane))
+    if (!slot_poll(slot))
         return false;
-    task_settle(lane, slice);
+    gpu_work_complete(slot, slice);
     gpu_of(device)->in_flight--;
     return true;
 }
 
 static void gpu_release(struct device *device, struct work *work)
 {
-    task_release(&gpu_of(device)->pool, work);
+    gpu_work_release(&gpu_of(device)->pool, work);
 }
 
 static void gpu_close(struct device *device)
 {
     struct gpu *gpu = gpu_of(device);
 
-    for (unsigned i = 0; i < LANES; i++)
-        lane_close(&gpu->lanes[i]);
-    end_lapsed_loans(gpu);
+    for (unsigned i = 0; i < SLOTS; i++)
+        slot_close(&gpu->slots[i]);
+    unmap_deferred(gpu);
     pool_close(&gpu->pool);
     card_close(&gpu->card);
     free(gpu);
@@ -148,7 +151,7 @@ static void gpu_close(struct device *device)
 
 static const struct device_ops gpu_ops = {
     .allocate = gpu_allocate,
-    .attach = gpu_attach,
+    .pin = gpu_pin,
     .import = gpu_import,
     .free = gpu_free,
     .trim = gpu_trim,
@@ -190,7 +193,7 @@ static attnd_status describe(const struct card *card, struct device_info *info, 
         .shares_host_memory = card->chip.integrated,
         .pinning_needs_trust = driver->runtime->pinning_needs_trust,
         .pin_from_bytes = card->chip.integrated ? 0 : PIN_FROM_BYTES,
-        .slice_ns = TASK_SLICE_NS,
+        .slice_ns = GPU_SLICE_NS,
         .depth = GPU_DEPTH,
     };
     snprintf(info->name, sizeof info->name, "%s:%d", driver->runtime->name, ordinal);
@@ -218,8 +221,8 @@ static attnd_status start(struct gpu *gpu, attnd_error *error)
 
     /* Urgent slices wait for zeroing too. */
     TRY(pool_open(&gpu->pool, &gpu->card, gpu->device.info.memory_bytes / 8, priorities[true], error));
-    for (unsigned i = 0; i < LANES; i++)
-        TRY(lane_open(&gpu->lanes[i], &gpu->pool, priorities, error));
+    for (unsigned i = 0; i < SLOTS; i++)
+        TRY(slot_open(&gpu->slots[i], &gpu->pool, priorities, error));
     return ATTND_OK;
 }
 
@@ -231,7 +234,7 @@ attnd_status gpu_device_open(enum device_backend backend, unsigned ordinal,
     if (!gpu)
         return error_no_memory(error);
     gpu->device.ops = &gpu_ops;
-    list_init(&gpu->lapsed);
+    list_init(&gpu->deferred);
     TRY(card_open(&gpu->card, runtime_of(backend), library_of(backend, options), ordinal, options->portable,
                   error));
 

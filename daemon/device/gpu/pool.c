@@ -1,4 +1,4 @@
-#include "daemon/device/pool.h"
+#include "daemon/device/gpu/pool.h"
 
 #include <inttypes.h>
 
@@ -85,7 +85,7 @@ static attnd_status take_new(struct pool *pool, uint64_t capacity, struct block 
         return error_no_memory(error);
     *block = (struct block){.memory.kind = MEMORY_DEVICE, .capacity = capacity};
 
-    /* Only a new block adds to what the pool holds, so this is the one place where it must shed some. */
+    /* Only a new block adds to what the pool holds, so this is the one place where it must free some. */
     pool_trim(pool, pool->idle_limit);
     int code = driver->allocate(&block->memory.address, capacity);
     if (code == DRIVER_OUT_OF_MEMORY && pool->idle_bytes > 0) {

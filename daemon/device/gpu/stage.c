@@ -1,4 +1,4 @@
-#include "daemon/device/stage.h"
+#include "daemon/device/gpu/stage.h"
 
 #include <stdlib.h>
 

@@ -3,5 +3,5 @@
 
 #include "daemon/engine/engine.h"
 
-attnd_status roster_add(struct engine *engine, const char *name, const struct device_options *options,
-                        attnd_error *error);
+attnd_status devices_add(struct engine *engine, const char *name, const struct device_options *options,
+                         attnd_error *error);

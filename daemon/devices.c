@@ -1,4 +1,4 @@
-#include "daemon/roster.h"
+#include "daemon/devices.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -12,8 +12,8 @@ static const char *const backend_names[] = {
     [BACKEND_CPU] = "cpu", [BACKEND_HIP] = "hip", [BACKEND_CUDA] = "cuda"};
 
 /* A device that is named twice, as by "auto" and "hip:0", is served once. */
-static attnd_status roster_add_one(struct engine *engine, enum device_backend backend, unsigned ordinal,
-                                   const struct device_options *options, attnd_error *error)
+static attnd_status devices_add_one(struct engine *engine, enum device_backend backend, unsigned ordinal,
+                                    const struct device_options *options, attnd_error *error)
 {
     struct worker *worker;
     char name[32] = "cpu";
@@ -33,16 +33,16 @@ static attnd_status roster_add_one(struct engine *engine, enum device_backend ba
 }
 
 /* Whether a GPU that attnd is made for is there, and failed. */
-static bool is_out_of_order(const attnd_error *error)
+static bool is_gpu_failure(const attnd_error *error)
 {
     return error->status != ATTND_OK && error->status != ATTND_NOT_FOUND &&
            error->status != ATTND_UNSUPPORTED;
 }
 
-/* Every GPU of a runtime that can start. If none can, it fails with the reason of one that is out of order,
+/* Every GPU of a runtime that can start. If none can, it fails with the reason of one that has failed,
  * or else the last one's. */
-static attnd_status roster_add_all(struct engine *engine, enum device_backend backend,
-                                   const struct device_options *options, attnd_error *error)
+static attnd_status devices_add_all(struct engine *engine, enum device_backend backend,
+                                    const struct device_options *options, attnd_error *error)
 {
     unsigned count, started = 0;
 
@@ -52,75 +52,75 @@ static attnd_status roster_add_all(struct engine *engine, enum device_backend ba
     for (unsigned ordinal = 0; ordinal < count; ordinal++) {
         attnd_error reason = ATTND_ERROR_INIT;
 
-        if (roster_add_one(engine, backend, ordinal, options, &reason) == ATTND_OK) {
+        if (devices_add_one(engine, backend, ordinal, options, &reason) == ATTND_OK) {
             started++;
             continue;
         }
         if (count > 1)
             log_line(LOG_WARNING, "leaving out %s:%u: %s", backend_names[backend], ordinal, reason.message);
-        if (!is_out_of_order(error))
+        if (!is_gpu_failure(error))
             *error = reason;
     }
     return started > 0 ? ATTND_OK : error->status;
 }
 
-/* The CPU does not stand in for a GPU that is out of order. A daemon that is restarted while its card is
+/* The CPU does not replace a GPU that has failed. A daemon that is restarted while its card is
  * still being reset would stay there for good. */
-static attnd_status roster_add_best(struct engine *engine, const struct device_options *options,
-                                    attnd_error *error)
+static attnd_status devices_add_best(struct engine *engine, const struct device_options *options,
+                                     attnd_error *error)
 {
     attnd_error hip = ATTND_ERROR_INIT, cuda = ATTND_ERROR_INIT;
-    bool has_hip = roster_add_all(engine, BACKEND_HIP, options, &hip) == ATTND_OK;
-    bool has_cuda = roster_add_all(engine, BACKEND_CUDA, options, &cuda) == ATTND_OK;
-    const attnd_error *failure = is_out_of_order(&hip) ? &hip : &cuda;
+    bool has_hip = devices_add_all(engine, BACKEND_HIP, options, &hip) == ATTND_OK;
+    bool has_cuda = devices_add_all(engine, BACKEND_CUDA, options, &cuda) == ATTND_OK;
+    const attnd_error *failure = is_gpu_failure(&hip) ? &hip : &cuda;
 
     if (has_hip || has_cuda)
         return ATTND_OK;
-    if (is_out_of_order(failure))
+    if (is_gpu_failure(failure))
         return error_set(error, failure->status, "%s; to do without the GPU, start with --device cpu",
                          failure->message);
     log_line(LOG_INFO, "no AMD GPU: %s", hip.message);
     log_line(LOG_INFO, "no NVIDIA GPU: %s", cuda.message);
-    return roster_add_one(engine, BACKEND_CPU, 0, options, error);
+    return devices_add_one(engine, BACKEND_CPU, 0, options, error);
 }
 
-static attnd_status roster_add_at(struct engine *engine, const char *pci_address,
-                                  const struct device_options *options, attnd_error *error)
+static attnd_status devices_add_at(struct engine *engine, const char *pci_address,
+                                   const struct device_options *options, attnd_error *error)
 {
     attnd_error hip = ATTND_ERROR_INIT, cuda = ATTND_ERROR_INIT;
     unsigned ordinal;
 
     if (gpu_device_find(BACKEND_HIP, options, pci_address, &ordinal, &hip) == ATTND_OK)
-        return roster_add_one(engine, BACKEND_HIP, ordinal, options, error);
+        return devices_add_one(engine, BACKEND_HIP, ordinal, options, error);
     if (gpu_device_find(BACKEND_CUDA, options, pci_address, &ordinal, &cuda) == ATTND_OK)
-        return roster_add_one(engine, BACKEND_CUDA, ordinal, options, error);
+        return devices_add_one(engine, BACKEND_CUDA, ordinal, options, error);
     return error_set(error, ATTND_NOT_FOUND, "no GPU is at %s. AMD: %s. NVIDIA: %s", pci_address, hip.message,
                      cuda.message);
 }
 
-attnd_status roster_add(struct engine *engine, const char *name, const struct device_options *options,
-                        attnd_error *error)
+attnd_status devices_add(struct engine *engine, const char *name, const struct device_options *options,
+                         attnd_error *error)
 {
     if (strcmp(name, "auto") == 0)
-        return roster_add_best(engine, options, error);
+        return devices_add_best(engine, options, error);
     if (strcmp(name, "cpu") == 0)
-        return roster_add_one(engine, BACKEND_CPU, 0, options, error);
+        return devices_add_one(engine, BACKEND_CPU, 0, options, error);
 
     for (enum device_backend backend = BACKEND_HIP; backend <= BACKEND_CUDA; backend++) {
         size_t length = strlen(backend_names[backend]);
         char *end;
 
         if (strcmp(name, backend_names[backend]) == 0)
-            return roster_add_all(engine, backend, options, error);
+            return devices_add_all(engine, backend, options, error);
         if (strncmp(name, backend_names[backend], length) != 0 || name[length] != ':')
             continue;
 
         unsigned long ordinal = strtoul(name + length + 1, &end, 10);
         if (end > name + length + 1 && !*end && ordinal <= UINT16_MAX)
-            return roster_add_one(engine, backend, (unsigned)ordinal, options, error);
+            return devices_add_one(engine, backend, (unsigned)ordinal, options, error);
     }
     if (strchr(name, '.') && strchr(name, ':'))
-        return roster_add_at(engine, name, options, error);
+        return devices_add_at(engine, name, options, error);
     return error_set(error, ATTND_INVALID,
                      "--device: is \"%s\" but must be auto, cpu, hip[:N], cuda[:N] or a PCI address", name);
 }

@@ -1,0 +1,170 @@
+#include "daemon/device/gpu/mapping.h"
+
+#include <inttypes.h>
+#include <string.h>
+#include <sys/mman.h>
+
+#include "base/cleanup.h"
+#include "proto/op/error.h"
+
+static int register_alias(const struct driver *driver, struct mapping *mapping)
+{
+    int code = driver->host_register(mapping->alias, mapping->memory.bytes, DRIVER_HOST_MAPPED);
+
+    if (code != DRIVER_OK)
+        return code;
+    code = driver->host_address(&mapping->card_address, mapping->alias, 0);
+    if (code != DRIVER_OK)
+        driver->host_unregister(mapping->alias);
+    return code;
+}
+
+attnd_status mapping_pin(const struct card *card, void *host, uint64_t bytes, struct mapping **pinned,
+                         attnd_error *error)
+{
+    AUTO_FREE struct mapping *mapping = malloc(sizeof *mapping);
+
+    if (!mapping)
+        return error_no_memory(error);
+    /* An old size of 0 asks for a second mapping. It also lets several cards pin one buffer. */
+    *mapping = (struct mapping){
+        .memory = {MEMORY_HOST, (uintptr_t)host, bytes},
+        .kind = MAPPING_PINNED,
+        .alias = mremap(host, 0, bytes, MREMAP_MAYMOVE),
+    };
+    if (mapping->alias == MAP_FAILED)
+        return error_from_errno(error, "cannot map a buffer for the GPU");
+
+    int code = register_alias(&card->driver, mapping);
+    if (code != DRIVER_OK) {
+        munmap(mapping->alias, bytes);
+        return driver_fail(&card->driver, code, "pin a buffer", error);
+    }
+    *pinned = TAKE(mapping);
+    return ATTND_OK;
+}
+
+/* A runtime answers a bad handle with almost any code, and none of them may pass for a lost GPU. */
+static attnd_status refuse_import(const struct driver *driver, int code, const char *field,
+                                  const char *advice, attnd_error *error)
+{
+    return error_set(error, code == DRIVER_OUT_OF_MEMORY ? ATTND_NO_MEMORY : ATTND_INVALID,
+                     "%s: %s cannot import it (%s); %s", field, driver->runtime->title,
+                     driver->runtime->error_text(driver, code), advice);
+}
+
+static int map_range(const struct card *card, const struct mapping *mapping)
+{
+    const struct driver *driver = &card->driver;
+    const struct driver_access access = {DRIVER_LOCATION_DEVICE, card->context.ordinal,
+                                         DRIVER_ACCESS_READ_WRITE};
+    int code = driver->range_map(mapping->card_address, mapping->memory.bytes, 0, mapping->handle, 0);
+
+    if (code != DRIVER_OK)
+        return code;
+    code = driver->range_allow(mapping->card_address, mapping->memory.bytes, &access, 1);
+    if (code != DRIVER_OK)
+        driver->range_unmap(mapping->card_address, mapping->memory.bytes);
+    return code;
+}
+
+static int map_handle(const struct card *card, struct mapping *mapping)
+{
+    int code = card->driver.range_reserve(&mapping->card_address, mapping->memory.bytes, 0, 0, 0);
+
+    if (code != DRIVER_OK)
+        return code;
+    code = map_range(card, mapping);
+    if (code != DRIVER_OK)
+        card->driver.range_free(mapping->card_address, mapping->memory.bytes);
+    return code;
+}
+
+static attnd_status import_fd(const struct card *card, int fd, struct mapping *mapping, attnd_error *error)
+{
+    const struct driver *driver = &card->driver;
+
+    if (!driver->handle_import)
+        return error_set(error, ATTND_UNSUPPORTED,
+                         "fd: this %s library cannot import by fd; use an IPC handle",
+                         driver->runtime->title);
+
+    int code = driver->runtime->import_fd(driver, fd, mapping->memory.bytes, &mapping->handle);
+    if (code == DRIVER_OK) {
+        code = map_handle(card, mapping);
+        if (code != DRIVER_OK)
+            driver->handle_release(mapping->handle);
+    }
+    if (code != DRIVER_OK)
+        return refuse_import(driver, code, "fd",
+                             "it must be an allocation exported from this card, and bytes its whole size",
+                             error);
+    return ATTND_OK;
+}
+
+static attnd_status import_ipc(const struct driver *driver, const struct import *import,
+                               struct mapping *mapping, attnd_error *error)
+{
+    struct driver_ipc_handle handle;
+    uint64_t base = 0;
+    size_t bytes = 0;
+
+    memcpy(handle.bytes, import->ipc_handle, sizeof handle.bytes);
+    int code = driver->ipc_open(&mapping->card_address, handle, DRIVER_IPC_LAZY_PEER_ACCESS);
+    /* In early ROCm 5, that flag's value was 0. */
+    if (code == DRIVER_INVALID_VALUE)
+        code = driver->ipc_open(&mapping->card_address, handle, 0);
+    if (code != DRIVER_OK)
+        return refuse_import(driver, code, "ipc_handle", "it must be of a live allocation on this card",
+                             error);
+
+    code = driver->get_range(&base, &bytes, mapping->card_address);
+    const uint64_t held = base + bytes - mapping->card_address;
+    if (code == DRIVER_OK && import->bytes <= held)
+        return ATTND_OK;
+    driver->ipc_close(mapping->card_address);
+    TRY(driver_check(driver, code, "find the size of an imported allocation", error));
+    return error_set(error, ATTND_INVALID, "bytes: is %" PRIu64 " but the allocation has %" PRIu64,
+                     import->bytes, held);
+}
+
+attnd_status mapping_import(const struct card *card, const struct import *import, struct mapping **imported,
+                            attnd_error *error)
+{
+    AUTO_FREE struct mapping *mapping = malloc(sizeof *mapping);
+
+    if (!mapping)
+        return error_no_memory(error);
+    *mapping = (struct mapping){
+        .memory = {.kind = MEMORY_IMPORTED, .bytes = import->bytes},
+        .kind = import->fd >= 0 ? MAPPING_FD : MAPPING_IPC,
+    };
+    if (mapping->kind == MAPPING_FD)
+        TRY(import_fd(card, import->fd, mapping, error));
+    else
+        TRY(import_ipc(&card->driver, import, mapping, error));
+    mapping->memory.address = mapping->card_address;
+    *imported = TAKE(mapping);
+    return ATTND_OK;
+}
+
+void mapping_free(const struct card *card, struct mapping *mapping)
+{
+    const struct driver *driver = &card->driver;
+
+    switch (mapping->kind) {
+    case MAPPING_PINNED:
+        driver->host_unregister(mapping->alias);
+        munmap(mapping->alias, mapping->memory.bytes);
+        break;
+    case MAPPING_FD:
+        driver->range_unmap(mapping->card_address, mapping->memory.bytes);
+        driver->range_free(mapping->card_address, mapping->memory.bytes);
+        driver->handle_release(mapping->handle);
+        break;
+    case MAPPING_IPC:
+        driver->ipc_close(mapping->card_address);
+        break;
+    }
+    free(mapping);
+}
