@@ -9,7 +9,7 @@ const char *const resource_names[RESOURCE_COUNT] = {
     "connections", "fds", "handles", "requests", "host_bytes", "pinned_bytes", "device_bytes",
 };
 
-void account_init(struct account *account, uid_t uid, struct account *total)
+void account_init(struct account *account, os_user uid, struct account *total)
 {
     *account = (struct account){.uid = uid, .total = total, .weight = WEIGHT_DEFAULT};
     list_init(&account->link);

@@ -3,10 +3,9 @@
  * lasts as long as the engine. */
 #pragma once
 
-#include <sys/types.h>
-
 #include "base/list.h"
 #include "daemon/counters.h"
+#include "os/user.h"
 #include "proto/op/attnd_op.h"
 #include "proto/op/limit.h"
 
@@ -45,7 +44,7 @@ struct share {
 
 struct account {
     struct list link;
-    uid_t uid;
+    os_user uid;
     struct account *total; /* everyone's; NULL in that account itself */
     /* It may do what could stall or fault the device: pin on HIP, import by IPC handle. */
     atomic_bool is_trusted;
@@ -56,7 +55,7 @@ struct account {
 };
 
 /* With no limits yet. */
-void account_init(struct account *account, uid_t uid, struct account *total);
+void account_init(struct account *account, os_user uid, struct account *total);
 
 /* Whether `amount` more would fit, and if not, which limit is in the way and which flag raises it. */
 attnd_status account_has_capacity(const struct account *account, unsigned slot, uint64_t amount,

@@ -2,11 +2,11 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 #include "driver/cuda_abi.h"
 #include "driver/driver.h"
 #include "kernels/gpu/modules.h"
+#include "os/gpu.h"
 #include "proto/op/error.h"
 
 static const struct driver_symbol symbols[] = {CUDA_ABI_CALLS(DRIVER_MUST, DRIVER_MAY){0}};
@@ -20,9 +20,10 @@ static const char *error_text(const struct driver *driver, int code)
 
 static const char *why_no_gpu(void)
 {
-    if (access("/dev/nvidiactl", R_OK | W_OK) != 0)
-        return "this process cannot open /dev/nvidiactl; load the nvidia driver, or in a container pass the "
-               "GPU";
+    const char *obstacle = os_nvidia_obstacle();
+
+    if (obstacle)
+        return obstacle;
     if (getenv("CUDA_VISIBLE_DEVICES"))
         return "check CUDA_VISIBLE_DEVICES, which hides GPUs";
     return "see whether nvidia-smi lists the card";
@@ -97,7 +98,7 @@ static int launch_kernel(const struct driver *driver, void *function, const stru
 }
 
 /* CUDA refuses to map more than the allocation holds. */
-static int import_fd(const struct driver *driver, int fd, uint64_t bytes, uint64_t *handle)
+static int import_fd(const struct driver *driver, os_handle fd, uint64_t bytes, uint64_t *handle)
 {
     (void)bytes;
     return driver->handle_import(handle, (void *)(intptr_t)fd, DRIVER_HANDLE_FD);

@@ -1,91 +1,45 @@
 #include "driver/driver.h"
 
-#include <dlfcn.h>
-#include <limits.h>
-#include <link.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "os/library.h"
+#include "os/process.h"
 #include "proto/op/error.h"
 
-#define OPEN_FLAGS (RTLD_NOW | RTLD_LOCAL)
-
-struct search {
-    const char *stem;
-    size_t stem_length;
-    char path[PATH_MAX];
-};
-
-static int match_loaded(struct dl_phdr_info *object, size_t size, void *data)
+/* A second copy in one process would know none of the first one's memory or streams. */
+static struct library *find_loaded(const struct runtime *runtime)
 {
-    struct search *search = data;
-    const char *file = basename(object->dlpi_name);
-
-    (void)size;
-    if (strncmp(file, search->stem, search->stem_length) != 0)
-        return 0;
-    if (file[search->stem_length] != '.' && file[search->stem_length] != '-')
-        return 0;
-    snprintf(search->path, sizeof search->path, "%s", object->dlpi_name);
-    return 1;
-}
-
-/* A second copy in one process would know none of the first one's memory or streams. That is the one that the
- * program links, or else one that a plug-in brought, under any soname, such as a Python wheel's. */
-static bool find_loaded(const struct runtime *runtime, struct search *search)
-{
-    const void *linked = dlsym(RTLD_DEFAULT, runtime->symbols->name);
-    Dl_info object;
-
-    if (linked && dladdr(linked, &object)) {
-        snprintf(search->path, sizeof search->path, "%s", object.dli_fname);
-        return true;
-    }
-    search->stem = runtime->library;
-    search->stem_length = strcspn(runtime->library, ".");
-    return dl_iterate_phdr(match_loaded, search) != 0;
+    return library_find_loaded(runtime->symbols->name, runtime->library);
 }
 
 bool driver_is_loaded(const struct runtime *runtime)
 {
-    struct search search;
-
-    return find_loaded(runtime, &search);
+    return find_loaded(runtime) != NULL;
 }
 
-static void *open_under(const struct runtime *runtime, const char *root)
+static struct library *open_anywhere(const struct runtime *runtime)
 {
-    char path[PATH_MAX];
-    void *library = NULL;
+    const char *root = runtime->root_variable ? process_variable(runtime->root_variable) : NULL;
+    struct library *library = find_loaded(runtime);
+    char path[FILENAME_MAX];
 
-    for (const char *const *place = runtime->places; *place && !library; place++) {
+    for (const char *const *place = runtime->places; root && *root && *place && !library; place++) {
         snprintf(path, sizeof path, "%s/lib/%s", root, *place);
-        library = dlopen(path, OPEN_FLAGS);
+        library = library_open(path);
     }
-    return library;
-}
-
-static void *open_anywhere(const struct runtime *runtime)
-{
-    const char *root = runtime->root_variable ? secure_getenv(runtime->root_variable) : NULL;
-    struct search search;
-
-    if (find_loaded(runtime, &search))
-        return dlopen(search.path, OPEN_FLAGS | RTLD_NOLOAD);
-
-    void *library = root && *root ? open_under(runtime, root) : NULL;
     for (const char *const *place = runtime->places; *place && !library; place++)
-        library = dlopen(*place, OPEN_FLAGS);
+        library = library_open(*place);
     return library;
 }
 
-static attnd_status bind_symbols(struct driver *driver, void *library, attnd_error *error)
+static attnd_status bind_symbols(struct driver *driver, struct library *library, attnd_error *error)
 {
     const struct runtime *runtime = driver->runtime;
 
     for (const struct driver_symbol *symbol = runtime->symbols; symbol->name; symbol++) {
-        void *function = dlsym(library, symbol->name);
+        void *function = library_symbol(library, symbol->name);
 
         if (!function && !symbol->optional)
             return error_set(error, ATTND_UNSUPPORTED, "the %s library has no %s; %s", runtime->title,
@@ -122,11 +76,12 @@ static attnd_status start(struct driver *driver, unsigned *gpus, attnd_error *er
 attnd_status driver_open(struct driver *driver, const struct runtime *runtime, const char *library,
                          unsigned *gpus, attnd_error *error)
 {
-    void *handle = library ? dlopen(library, OPEN_FLAGS) : open_anywhere(runtime);
+    struct library *handle = library ? library_open(library) : open_anywhere(runtime);
 
     *driver = (struct driver){.runtime = runtime};
     if (!handle && library)
-        return error_set(error, ATTND_NOT_FOUND, "cannot load the %s library: %s", runtime->title, dlerror());
+        return error_set(error, ATTND_NOT_FOUND, "cannot load the %s library: %s", runtime->title,
+                         library_failure());
     if (!handle)
         return error_set(error, ATTND_NOT_FOUND, "cannot load %s; %s", runtime->library, runtime->remedy);
     TRY(bind_symbols(driver, handle, error));

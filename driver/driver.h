@@ -1,10 +1,11 @@
-/* A driver is a GPU runtime, opened with dlopen, as one table of calls. HIP's driver-style functions and
+/* A driver is a GPU runtime, opened at run time, as one table of calls. HIP's driver-style functions and
  * CUDA's agree in their arguments, flags and error codes nearly everywhere, so most entries are the runtime's
  * own functions; struct runtime holds what differs. A driver never changes once it is open, so any thread may
  * use it. It is never unloaded, because neither runtime survives that. */
 #pragma once
 
 #include "kernels/gpu/plan.h"
+#include "os/handle.h"
 
 enum driver_code {
     DRIVER_OK = 0,
@@ -150,7 +151,7 @@ struct runtime {
     const char *name;                    /* "hip", as in a device's name */
     const char *title;                   /* "HIP" */
     const char *library;                 /* its file name, without a version */
-    const char *const *places;           /* what to hand dlopen, best first, up to a NULL */
+    const char *const *places;           /* names for library_open(), best first, up to a NULL */
     const char *root_variable;           /* names a folder whose lib/ is tried first; may be NULL */
     const char *remedy;                  /* for a library that is missing or too old */
     const struct driver_symbol *symbols; /* up to one with no name */
@@ -174,7 +175,7 @@ struct runtime {
     int (*launch)(const struct driver *driver, void *function, const struct gpu_launch *launch, void *stream);
 
     /* Fails if the allocation is known to be shorter than `bytes`; mapping it fails otherwise. */
-    int (*import_fd)(const struct driver *driver, int fd, uint64_t bytes, uint64_t *handle);
+    int (*import_fd)(const struct driver *driver, os_handle fd, uint64_t bytes, uint64_t *handle);
     /* NULL if a kernel may have any amount of shared memory without asking. */
     int (*allow_shared)(const struct driver *driver, void *function, uint32_t bytes);
     /* NULL if no chip has a use for one. */

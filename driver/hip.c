@@ -1,15 +1,12 @@
 /* AMD's runtime, from ROCm 5, 6 or 7. */
-#include <errno.h>
-#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 #include "base/macros.h"
 #include "driver/driver.h"
 #include "driver/hip_abi.h"
+#include "os/gpu.h"
 #include "proto/op/error.h"
 
 static const struct driver_symbol symbols[] = {HIP_ABI_CALLS(DRIVER_MUST, DRIVER_MAY){0}};
@@ -21,11 +18,10 @@ static const char *error_text(const struct driver *driver, int code)
 
 static const char *why_no_gpu(void)
 {
-    if (access("/dev/kfd", R_OK | W_OK) != 0)
-        return errno == ENOENT
-                   ? "there is no /dev/kfd; load the amdgpu driver, or in a container pass /dev/kfd "
-                     "and /dev/dri"
-                   : "this user may not open /dev/kfd; join the render group and log in again";
+    const char *obstacle = os_amd_obstacle();
+
+    if (obstacle)
+        return obstacle;
     if (getenv("HIP_VISIBLE_DEVICES") || getenv("ROCR_VISIBLE_DEVICES"))
         return "check HIP_VISIBLE_DEVICES and ROCR_VISIBLE_DEVICES, which hide GPUs";
     return "see whether rocminfo lists the card";
@@ -113,12 +109,11 @@ static int launch_kernel(const struct driver *driver, void *function, const stru
 
 /* HIP maps whatever length it is told, but the fd is a dma-buf, whose inode has the true one. A client may
  * send any file at all, so its file system must not be asked. */
-static int import_fd(const struct driver *driver, int fd, uint64_t bytes, uint64_t *handle)
+static int import_fd(const struct driver *driver, os_handle fd, uint64_t bytes, uint64_t *handle)
 {
-    struct statx status;
+    uint64_t size;
 
-    if (statx(fd, "", AT_EMPTY_PATH | AT_STATX_DONT_SYNC, STATX_SIZE, &status) != 0 ||
-        status.stx_size < bytes)
+    if (!os_cached_size(fd, &size) || size < bytes)
         return DRIVER_INVALID_VALUE;
     return driver->handle_import(handle, driver->version >= HIP_RELEASE(7, 1) ? (void *)(intptr_t)fd : &fd,
                                  DRIVER_HANDLE_FD);

@@ -3,6 +3,7 @@ os_library = static_library(
   'os',
   files(
     'linux/futex.c',
+    'linux/gpu.c',
     'linux/handle.c',
     'linux/library.c',
     'linux/listener.c',

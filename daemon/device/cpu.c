@@ -1,14 +1,13 @@
 /* The CPU as a device. It computes inside launch, in the clients' own memory. */
 #include <stdio.h>
 #include <stdlib.h>
-#include <sys/mman.h>
-#include <unistd.h>
 
 #include "base/cleanup.h"
 #include "daemon/device/device.h"
 #include "kernels/cpu/processor.h"
 #include "kernels/cpu/runner.h"
 #include "os/clock.h"
+#include "os/memory.h"
 #include "proto/op/error.h"
 
 #define SLICE_NS (500 * NS_PER_US)
@@ -42,8 +41,8 @@ static attnd_status cpu_allocate(struct device *device, uint64_t bytes, struct m
     (void)device;
     if (!made)
         return error_no_memory(error);
-    void *address = mmap(NULL, MAX(bytes, 1), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (address == MAP_FAILED)
+    void *address = os_pages_new(MAX(bytes, 1));
+    if (!address)
         return error_from_errno(error, "cannot allocate %llu bytes on the CPU", (unsigned long long)bytes);
     *made = (struct memory){MEMORY_DEVICE, (uintptr_t)address, bytes};
     *memory = TAKE(made);
@@ -53,7 +52,7 @@ static attnd_status cpu_allocate(struct device *device, uint64_t bytes, struct m
 static void cpu_free(struct device *device, struct memory *memory)
 {
     (void)device;
-    munmap((void *)(uintptr_t)memory->address, MAX(memory->bytes, 1));
+    os_pages_free((void *)(uintptr_t)memory->address, MAX(memory->bytes, 1));
     free(memory);
 }
 
@@ -167,7 +166,7 @@ attnd_status cpu_device_open(const struct device_options *options, struct device
     cpu->device.ops = &cpu_ops;
     cpu->device.info = (struct device_info){
         .name = "cpu",
-        .memory_bytes = (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE),
+        .memory_bytes = os_memory_bytes(),
         .shares_host_memory = true,
         .pin_from_bytes = UINT64_MAX,
         .slice_ns = SLICE_NS,

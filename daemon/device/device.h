@@ -5,6 +5,7 @@
 #pragma once
 
 #include "daemon/device/work.h"
+#include "os/handle.h"
 
 /* While one slice is answered and the next prepared, two keep the card busy: one's tail overlaps the other's
  * start. More would make batches small, and put more work ahead of an urgent op. */
@@ -25,7 +26,7 @@ struct device_info {
 
 /* A client's GPU allocation. */
 struct import {
-    int fd; /* stays the caller's; -1: use ipc_handle */
+    os_handle fd; /* stays the caller's; OS_NO_HANDLE: use ipc_handle */
     unsigned char ipc_handle[64];
     uint64_t bytes; /* as claimed: the device must check it */
 };

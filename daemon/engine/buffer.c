@@ -74,7 +74,7 @@ static attnd_status buffer_new(struct object_registry *registry, struct account 
     return ATTND_OK;
 }
 
-attnd_status buffer_new_host(struct object_registry *registry, struct account *account, int fd,
+attnd_status buffer_new_host(struct object_registry *registry, struct account *account, os_handle fd,
                              uint64_t bytes, struct buffer **buffer, attnd_error *error)
 {
     struct buffer *made;

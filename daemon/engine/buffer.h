@@ -29,7 +29,7 @@ static inline struct buffer *buffer_of(attnd_buffer *wire)
 }
 
 /* Maps a memfd that shm_check() has passed. The caller keeps `fd`. */
-attnd_status buffer_new_host(struct object_registry *registry, struct account *account, int fd,
+attnd_status buffer_new_host(struct object_registry *registry, struct account *account, os_handle fd,
                              uint64_t bytes, struct buffer **buffer, attnd_error *error);
 
 /* It has no memory until its worker calls buffer_allocate() or buffer_import(), according to its kind. */

@@ -3,7 +3,7 @@
 #include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <strings.h>
+#include <string.h>
 
 #include "os/clock.h"
 #include "proto/op/error.h"
@@ -102,7 +102,7 @@ attnd_status engine_find_device(struct engine *engine, const char *field, const 
     return *worker ? ATTND_OK : engine_refuse_device(engine, field, name, error);
 }
 
-struct account *engine_account(struct engine *engine, uid_t uid)
+struct account *engine_account(struct engine *engine, os_user uid)
 {
     list_for_each (struct account, account, &engine->accounts, link)
         if (account->uid == uid)

@@ -40,7 +40,7 @@ attnd_status engine_find_device(struct engine *engine, const char *field, const 
                                 struct worker **worker, attnd_error *error);
 
 /* A user's account, made on first use with no limits. NULL without memory. */
-struct account *engine_account(struct engine *engine, uid_t uid);
+struct account *engine_account(struct engine *engine, os_user uid);
 
 /* Calls `finish` on each task that has come back. */
 void engine_collect(struct engine *engine);

@@ -1,16 +1,11 @@
 #include "daemon/engine/mailbox.h"
 
-#include "os/clock.h"
+#include "os/thread.h"
 
 void mailbox_init(struct mailbox *mailbox)
 {
-    pthread_condattr_t attributes;
-
     pthread_mutex_init(&mailbox->lock, NULL);
-    pthread_condattr_init(&attributes);
-    pthread_condattr_setclock(&attributes, CLOCK_MONOTONIC);
-    pthread_cond_init(&mailbox->posted, &attributes);
-    pthread_condattr_destroy(&attributes);
+    condition_init(&mailbox->posted);
     list_init(&mailbox->tasks);
     mailbox->notify = NULL;
     atomic_init(&mailbox->has_mail, false);
@@ -56,12 +51,8 @@ bool mailbox_take(struct mailbox *mailbox, struct list *tasks)
 
 void mailbox_wait(struct mailbox *mailbox, uint64_t until_ns)
 {
-    struct timespec until = clock_timespec(until_ns);
-    int late = 0;
-
     pthread_mutex_lock(&mailbox->lock);
-    while (!late && !atomic_load(&mailbox->has_mail))
-        late = until_ns == CLOCK_NEVER ? pthread_cond_wait(&mailbox->posted, &mailbox->lock)
-                                       : pthread_cond_timedwait(&mailbox->posted, &mailbox->lock, &until);
+    while (!atomic_load(&mailbox->has_mail) && condition_wait(&mailbox->posted, &mailbox->lock, until_ns))
+        continue;
     pthread_mutex_unlock(&mailbox->lock);
 }

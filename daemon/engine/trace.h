@@ -2,8 +2,9 @@
 #pragma once
 
 #include <pthread.h>
-#include <sys/types.h>
 
+#include "os/process.h"
+#include "os/user.h"
 #include "proto/op/attnd_op.h"
 
 #define TRACE_EVENTS 4096
@@ -11,8 +12,8 @@
 /* Who sent an op, as far as a record that outlives the connection keeps it. */
 struct client_label {
     uint64_t id;
-    pid_t pid;
-    uid_t uid;
+    os_pid pid;
+    os_user uid;
     char name[32];
 };
 

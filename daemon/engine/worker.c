@@ -1,7 +1,6 @@
 #include "daemon/engine/worker.h"
 
 #include <errno.h>
-#include <sched.h>
 #include <semaphore.h>
 #include <stdlib.h>
 
@@ -9,6 +8,7 @@
 #include "daemon/engine/queue.h"
 #include "daemon/engine/self_test.h"
 #include "os/clock.h"
+#include "os/thread.h"
 #include "proto/op/error.h"
 
 /* A slice younger than this is polled in a spin. An older one is polled between short sleeps. */
@@ -246,7 +246,7 @@ static void worker_loop(struct worker *worker)
             trim_at = worker->now + TRIM_AFTER_NS;
         } else if (worker_should_spin(worker)) {
             if (++spins % SPINS_PER_YIELD == 0)
-                sched_yield();
+                thread_yield();
             clock_relax();
         } else if (worker->in_flight_count > 0) {
             worker_sleep(worker, worker->now + POLL_INTERVAL_NS);
@@ -289,7 +289,7 @@ static void *worker_main(void *context)
     struct startup *startup = context;
     struct worker *worker = startup->worker;
 
-    pthread_setname_np(pthread_self(), "attnd-worker");
+    thread_set_name("attnd-worker");
 
     attnd_status status = worker_open_device(worker, startup->setup, &startup->error);
     sem_post(&startup->done);

@@ -29,7 +29,7 @@ static void call_end(struct call *call)
     object_unref(TAKE(call->made));
     for (unsigned i = 0; i < CALL_MAX_HELD; i++)
         object_unref(TAKE(call->held[i]));
-    if (call->fd >= 0)
+    if (call->fd != OS_NO_HANDLE)
         closer_close(call->peer->user->closer, os_take(&call->fd));
     charge_repay(&call->fd_charge);
     peer_reply(call->peer, call);
@@ -59,7 +59,7 @@ struct call *call_new(struct peer *peer)
     if (!call)
         return NULL;
     call->peer = peer;
-    call->fd = -1;
+    call->fd = OS_NO_HANDLE;
     call->task.finish = on_task_finished;
     list_append(&peer->calls, &call->link);
     return call;

@@ -16,7 +16,7 @@ struct call {
     enum verb verb;
     struct arguments arguments;
     struct results results;
-    int fd; /* that came with it, or -1 */
+    os_handle fd; /* that came with it, if any */
     struct charge request, fd_charge;
 
     struct task task;      /* its error is the call's */
@@ -45,7 +45,7 @@ static inline struct call *call_of(struct task *task)
 struct call *call_new(struct peer *peer);
 void call_free(struct call *call);
 
-/* Serves the server's incoming packet. It sets a descriptor that it takes to -1. */
+/* Serves the server's incoming packet. It sets a descriptor that it takes to OS_NO_HANDLE. */
 void call_start(struct call *call, size_t length, struct packet_handles *fds);
 
 /* Posts the call's task, to run in its turn on `queue` or, with NULL, as soon as it reaches the worker. */

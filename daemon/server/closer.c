@@ -1,20 +1,15 @@
 #include "daemon/server/closer.h"
 
-#include <pthread.h>
-#include <signal.h>
 #include <stdlib.h>
-#include <unistd.h>
 
 #include "os/clock.h"
+#include "os/thread.h"
 
 #define FREE_TIMEOUT_NS NS_PER_S
 
-/* Ignored by default, and otherwise sent only to the owner of a socket with urgent data. */
-#define INTERRUPTION SIGURG
-
 struct closing {
     struct list link;
-    int fd;
+    os_handle fd;
     struct charge charge;
 };
 
@@ -27,18 +22,12 @@ struct closer {
     pthread_t thread;
 };
 
-static void on_interruption(int number)
-{
-    (void)number;
-}
-
 struct closer *closer_new(struct account *account, enum resource resource)
 {
     struct closer *closer = calloc(1, sizeof *closer);
 
     if (!closer)
         return NULL;
-    sigaction(INTERRUPTION, &(struct sigaction){.sa_handler = on_interruption, .sa_flags = SA_RESTART}, NULL);
     closer->account = account;
     closer->resource = resource;
     pthread_mutex_init(&closer->lock, NULL);
@@ -53,7 +42,7 @@ static bool closer_interrupt(struct closer *closer)
 
     bool has_thread = closer->has_thread;
     if (has_thread)
-        pthread_kill(closer->thread, INTERRUPTION);
+        thread_interrupt(closer->thread);
     pthread_mutex_unlock(&closer->lock);
     return has_thread;
 }
@@ -62,7 +51,7 @@ bool closer_free(struct closer *closer)
 {
     if (!closer)
         return true;
-    for (uint64_t start = clock_ns(); closer_interrupt(closer); usleep(1000))
+    for (uint64_t start = clock_ns(); closer_interrupt(closer); thread_sleep(NS_PER_MS))
         if (clock_ns() - start > FREE_TIMEOUT_NS)
             return false;
     pthread_mutex_destroy(&closer->lock);
@@ -87,7 +76,7 @@ static void *closer_main(void *context)
     struct closing *closing;
 
     while ((closing = closer_next(context))) {
-        close(closing->fd);
+        os_close(&closing->fd);
         charge_repay(&closing->charge);
         free(closing);
     }
@@ -98,7 +87,7 @@ static void *closer_main(void *context)
 static bool closer_wake(struct closer *closer)
 {
     if (closer->has_thread) {
-        pthread_kill(closer->thread, INTERRUPTION);
+        thread_interrupt(closer->thread);
     } else if (pthread_create(&closer->thread, NULL, closer_main, closer) == 0) {
         pthread_detach(closer->thread);
         closer->has_thread = true;
@@ -107,7 +96,7 @@ static bool closer_wake(struct closer *closer)
 }
 
 /* Without memory or a thread, the caller closes it and may block. */
-void closer_close(struct closer *closer, int fd)
+void closer_close(struct closer *closer, os_handle fd)
 {
     struct closing *closing = calloc(1, sizeof *closing);
 
@@ -123,6 +112,6 @@ void closer_close(struct closer *closer, int fd)
 
     if (!is_handed_over) {
         free(closing);
-        close(fd);
+        os_close(&fd);
     }
 }

@@ -8,6 +8,7 @@
 #pragma once
 
 #include "daemon/account.h"
+#include "os/handle.h"
 
 struct closer;
 
@@ -17,4 +18,4 @@ struct closer *closer_new(struct account *account, enum resource resource);
  * allowed. */
 bool closer_free(struct closer *closer);
 
-void closer_close(struct closer *closer, int fd);
+void closer_close(struct closer *closer, os_handle fd);

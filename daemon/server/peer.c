@@ -1,7 +1,5 @@
 #include "daemon/server/peer.h"
 
-#include <sys/socket.h>
-
 #include "daemon/engine/buffer.h"
 #include "daemon/log.h"
 #include "daemon/server/call.h"
@@ -11,18 +9,18 @@
 /* The id of a reply that answers no request in particular. */
 #define NO_REQUEST 0
 
-static void send_failure(struct server *server, int fd, uint32_t id, const attnd_error *error)
+static void send_failure(struct server *server, os_socket fd, uint32_t id, const attnd_error *error)
 {
     struct wire_writer writer;
 
     wire_writer_init(&writer, server->outgoing, sizeof server->outgoing);
     message_put_failure(&writer, id, error);
-    packet_send(fd, writer.data, writer.length, -1);
+    packet_send(fd, writer.data, writer.length, OS_NO_HANDLE);
 }
 
-static void hang_up(struct user *user, int fd)
+static void hang_up(struct user *user, os_socket fd)
 {
-    shutdown(fd, SHUT_RDWR);
+    socket_hang_up(fd);
     closer_close(user->socket_closer, fd);
 }
 
@@ -36,7 +34,7 @@ static void peer_drop(struct peer *peer, const attnd_error *error)
 static void peer_discard_fds(struct peer *peer, const struct packet_handles *fds)
 {
     for (unsigned i = 0; i < fds->count; i++)
-        if (fds->list[i] >= 0)
+        if (fds->list[i] != OS_NO_HANDLE)
             closer_close(peer->user->closer, fds->list[i]);
 }
 
@@ -99,7 +97,7 @@ static void peer_send_replies(struct peer *peer)
         wire_writer_init(&writer, peer->server->outgoing, sizeof peer->server->outgoing);
         call_put_reply(call, &writer);
 
-        enum packet_result result = packet_send(peer->fd, writer.data, writer.length, -1);
+        enum packet_result result = packet_send(peer->fd, writer.data, writer.length, OS_NO_HANDLE);
         if (result == PACKET_WOULD_BLOCK)
             return;
         if (result != PACKET_DONE) {
@@ -177,7 +175,7 @@ void peer_fail_calls(struct peer *peer, const attnd_error *error)
     list_for_each (struct call, call, &peer->calls, link)
         if (!call->is_notification)
             send_failure(peer->server, peer->fd, call->id, error);
-    shutdown(peer->fd, SHUT_RDWR);
+    socket_hang_up(peer->fd);
 }
 
 void peer_abandon_calls(struct peer *peer)

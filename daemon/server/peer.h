@@ -17,7 +17,7 @@ struct peer {
     char name[LIMIT_NAME_BYTES + 1];
     struct charge connection;
 
-    int fd;
+    os_socket fd;
     uv_poll_t poll;
     int events; /* that the poll waits for */
     bool is_closed, is_poll_gone;

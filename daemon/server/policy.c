@@ -2,12 +2,11 @@
 
 #include <ctype.h>
 #include <errno.h>
-#include <pwd.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/resource.h>
-#include <unistd.h>
 
+#include "os/memory.h"
+#include "os/process.h"
 #include "proto/op/error.h"
 
 #define WEIGHT_MOST 10000
@@ -23,12 +22,9 @@ static void settings_put(struct settings *settings, unsigned setting, uint64_t v
 
 void policy_init(struct policy *policy)
 {
-    uint64_t memory = (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE);
-    struct rlimit files = {1024, 1024};
-
-    getrlimit(RLIMIT_NOFILE, &files);
-
-    uint64_t fds = CLAMP(files.rlim_cur, RESERVED_FDS + 16, 16384) - RESERVED_FDS;
+    uint64_t memory = os_memory_bytes();
+    uint64_t limit = process_handle_limit();
+    uint64_t fds = CLAMP(limit, RESERVED_FDS + 16, 16384) - RESERVED_FDS;
     const uint64_t defaults[RESOURCE_COUNT][2] = {
         [RESOURCE_CONNECTIONS] = {fds * 3 / 8, fds * 3 / 4},
         [RESOURCE_FDS] = {fds / 16, fds / 4},
@@ -55,7 +51,7 @@ void policy_destroy(struct policy *policy)
     *policy = (struct policy){0};
 }
 
-static struct settings *policy_find_user(const struct policy *policy, uid_t uid)
+static struct settings *policy_find_user(const struct policy *policy, os_user uid)
 {
     for (size_t i = 0; i < policy->user_count; i++)
         if (policy->users[i].uid == uid)
@@ -63,7 +59,7 @@ static struct settings *policy_find_user(const struct policy *policy, uid_t uid)
     return NULL;
 }
 
-uint64_t policy_get(const struct policy *policy, uid_t uid, unsigned setting)
+uint64_t policy_get(const struct policy *policy, os_user uid, unsigned setting)
 {
     const struct settings *own = policy_find_user(policy, uid);
 
@@ -128,18 +124,18 @@ static unsigned setting_named(const char *key)
     return setting;
 }
 
-static attnd_status parse_user(const char *name, uid_t *uid, attnd_error *error)
+static attnd_status parse_user(const char *name, os_user *uid, attnd_error *error)
 {
-    const struct passwd *entry = getpwnam(name);
-    uint64_t number = entry ? entry->pw_uid : 0;
+    uint64_t number = os_user_named(name);
 
-    if (!entry && (name[strspn(name, "0123456789")] || !parse_amount(name, &number) || number >= (uid_t)-1))
+    if (number == OS_NO_USER &&
+        (name[strspn(name, "0123456789")] || !parse_amount(name, &number) || number >= OS_NO_USER))
         return error_set(error, ATTND_NOT_FOUND, "there is no user \"%s\"", name);
-    *uid = (uid_t)number;
+    *uid = (os_user)number;
     return ATTND_OK;
 }
 
-static attnd_status policy_add_user(struct policy *policy, uid_t uid, struct settings **settings,
+static attnd_status policy_add_user(struct policy *policy, os_user uid, struct settings **settings,
                                     attnd_error *error)
 {
     *settings = policy_find_user(policy, uid);
@@ -158,7 +154,7 @@ static attnd_status policy_add_user(struct policy *policy, uid_t uid, struct set
 static attnd_status policy_open_scope(struct policy *policy, const char *scope, struct settings **settings,
                                       attnd_error *error)
 {
-    uid_t uid = 0;
+    os_user uid = 0;
 
     *settings = strcmp(scope, "total") == 0 ? &policy->total : &policy->any_user;
     if (*settings == &policy->total || strcmp(scope, "user") == 0)

@@ -18,7 +18,7 @@ struct settings {
 };
 
 struct named_settings {
-    uid_t uid;
+    os_user uid;
     struct settings settings;
 };
 
@@ -41,4 +41,4 @@ attnd_status policy_set(struct policy *policy, const char *scope, const char *ke
 attnd_status policy_overlay(struct policy *policy, const struct policy *over, attnd_error *error);
 
 /* `setting` is an enum resource or an enum setting. */
-uint64_t policy_get(const struct policy *policy, uid_t uid, unsigned setting);
+uint64_t policy_get(const struct policy *policy, os_user uid, unsigned setting);

@@ -178,7 +178,7 @@ static void put_client(struct wire_writer *writer, const struct peer *peer)
     wire_put_u64_entry(writer, "cache_bytes", cache_bytes);
 }
 
-static bool peer_may_see(const struct peer *peer, uid_t uid)
+static bool peer_may_see(const struct peer *peer, os_user uid)
 {
     return peer->user->sees_all || uid == peer->label.uid;
 }
@@ -200,7 +200,7 @@ void report_status(struct wire_writer *writer, const struct peer *peer)
 
     wire_put_map(writer, 6);
     wire_put_string_entry(writer, "release", ATTND_VERSION);
-    wire_put_u64_entry(writer, "pid", (uint64_t)getpid());
+    wire_put_u64_entry(writer, "pid", (uint64_t)process_id());
     wire_put_u64_entry(writer, "uptime_ns", clock_ns() - server->started_ns);
     wire_put_string(writer, "devices");
     wire_put_array(writer, server->engine->worker_count);

@@ -1,7 +1,5 @@
 #include "daemon/server/server.h"
 
-#include <unistd.h>
-
 #include "daemon/log.h"
 #include "daemon/server/peer.h"
 #include "daemon/server/verbs.h"
@@ -27,7 +25,7 @@ static _Noreturn void server_crash(struct server *server, const attnd_error *err
     listener_shut(server->listener);
     list_for_each (struct peer, peer, &server->peers, link)
         peer_fail_calls(peer, error);
-    _exit(EXIT_FAILURE);
+    _Exit(EXIT_FAILURE);
 }
 
 static void server_check_health(struct server *server)
@@ -49,7 +47,7 @@ void server_update(struct server *server)
 {
     if (!server_is_idle(server))
         uv_timer_stop(&server->idle_timer);
-    else if (server->listener->fd < 0)
+    else if (server->listener->fd == OS_NO_HANDLE)
         uv_stop(&server->loop);
     else if (server->idle_timeout_ns && !uv_is_active((uv_handle_t *)&server->idle_timer))
         uv_timer_start(&server->idle_timer, on_idle_timeout, server->idle_timeout_ns / NS_PER_MS, 0);
@@ -79,7 +77,7 @@ static void on_health_check(uv_timer_t *timer)
         uv_timer_stop(timer);
 }
 
-static struct user *server_user(struct server *server, uid_t uid)
+static struct user *server_user(struct server *server, os_user uid)
 {
     size_t count = 0;
 
@@ -108,7 +106,7 @@ static void on_accept_pause_over(uv_timer_t *timer)
     uv_poll_start(&server_of(timer)->accepting, UV_READABLE, on_connection);
 }
 
-static void server_admit(struct server *server, const struct accepted *accepted)
+static void server_admit(struct server *server, struct accepted *accepted)
 {
     uint64_t interval_ms = MAX(server->engine->hang_ns / 4 / NS_PER_MS, 1);
     struct user *user = server_user(server, accepted->uid);
@@ -116,7 +114,7 @@ static void server_admit(struct server *server, const struct accepted *accepted)
     if (user)
         peer_admit(server, user, accepted);
     else
-        close(accepted->fd);
+        socket_close(&accepted->fd);
     if (!uv_is_active((uv_handle_t *)&server->health_check))
         uv_timer_start(&server->health_check, on_health_check, interval_ms, interval_ms);
 }
@@ -132,7 +130,7 @@ static void on_connection(uv_poll_t *poll, int status, int events)
         log_line(LOG_WARNING, "%s", error.message);
         uv_poll_stop(poll);
         uv_timer_start(&server->accept_pause, on_accept_pause_over, ACCEPT_PAUSE_MS, 0);
-    } else if (accepted.fd >= 0) {
+    } else if (accepted.fd != OS_NO_SOCKET) {
         server_admit(server, &accepted);
         server_update(server);
     }
@@ -144,12 +142,12 @@ static void server_stop_listening(struct server *server)
 {
     struct accepted accepted;
 
-    if (server->listener->fd < 0)
+    if (server->listener->fd == OS_NO_HANDLE)
         return;
     uv_timer_stop(&server->accept_pause);
     uv_close((uv_handle_t *)&server->accepting, NULL);
     if (listener_shut(server->listener))
-        while (listener_accept(server->listener, &accepted, NULL) == ATTND_OK && accepted.fd >= 0)
+        while (listener_accept(server->listener, &accepted, NULL) == ATTND_OK && accepted.fd != OS_NO_SOCKET)
             server_admit(server, &accepted);
     listener_close(server->listener);
 }

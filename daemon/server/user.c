@@ -7,7 +7,7 @@
 #include "os/user.h"
 #include "proto/op/error.h"
 
-struct user *user_new(struct engine *engine, uid_t uid, const struct policy *policy)
+struct user *user_new(struct engine *engine, os_user uid, const struct policy *policy)
 {
     AUTO_FREE struct user *user = calloc(1, sizeof *user);
 
@@ -44,7 +44,7 @@ bool user_is_idle(const struct user *user)
     return true;
 }
 
-void user_reassign(struct user *user, uid_t uid, const struct policy *policy)
+void user_reassign(struct user *user, os_user uid, const struct policy *policy)
 {
     user->account->uid = uid;
     for (unsigned device = 0; device < LIMIT_DEVICES; device++)
@@ -55,7 +55,7 @@ void user_reassign(struct user *user, uid_t uid, const struct policy *policy)
 void user_apply_policy(struct user *user, const struct policy *policy)
 {
     struct account *account = user->account;
-    uid_t uid = account->uid;
+    os_user uid = account->uid;
 
     for (unsigned slot = 0; slot < RESOURCE_SLOTS; slot++)
         counter_set(&account->limits[slot], policy_get(policy, uid, MIN(slot, RESOURCE_DEVICE_BYTES)));

@@ -26,7 +26,7 @@ struct publication {
 };
 
 /* NULL without memory. */
-struct user *user_new(struct engine *engine, uid_t uid, const struct policy *policy);
+struct user *user_new(struct engine *engine, os_user uid, const struct policy *policy);
 
 /* False if a closer is stuck, and still uses the account. */
 bool user_free(struct user *user);
@@ -36,7 +36,7 @@ bool user_is_idle(const struct user *user);
 
 /* Gives an idle user's place to another uid. A worker may still look at the account, so that cannot be freed.
  */
-void user_reassign(struct user *user, uid_t uid, const struct policy *policy);
+void user_reassign(struct user *user, os_user uid, const struct policy *policy);
 
 void user_apply_policy(struct user *user, const struct policy *policy);
 

@@ -21,7 +21,7 @@ attnd_status verb_buffer_share(struct call *call, attnd_error *error)
     struct buffer *buffer;
     uint64_t bytes;
 
-    if (call->fd < 0)
+    if (call->fd == OS_NO_HANDLE)
         return error_set(error, ATTND_INVALID,
                          "fd: is missing; send the memfd in this packet, with SCM_RIGHTS");
     TRY(shm_check(call->fd, &bytes, error));
@@ -68,7 +68,7 @@ attnd_status verb_buffer_import(struct call *call, attnd_error *error)
     struct worker *worker;
     struct buffer *buffer;
 
-    if ((call->fd >= 0) == arguments->has_ipc_handle)
+    if ((call->fd != OS_NO_HANDLE) == arguments->has_ipc_handle)
         return error_set(error, ATTND_INVALID, "ipc_handle: give either it or a descriptor");
     if (arguments->has_ipc_handle && !atomic_load(&account->is_trusted))
         return error_set(error, ATTND_DENIED,

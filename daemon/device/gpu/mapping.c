@@ -2,9 +2,9 @@
 
 #include <inttypes.h>
 #include <string.h>
-#include <sys/mman.h>
 
 #include "base/cleanup.h"
+#include "os/shm.h"
 #include "proto/op/error.h"
 
 static int register_alias(const struct driver *driver, struct mapping *mapping)
@@ -26,18 +26,18 @@ attnd_status mapping_pin(const struct card *card, void *host, uint64_t bytes, st
 
     if (!mapping)
         return error_no_memory(error);
-    /* An old size of 0 asks for a second mapping. It also lets several cards pin one buffer. */
+    /* A second mapping also lets several cards pin one buffer. */
     *mapping = (struct mapping){
         .memory = {MEMORY_HOST, (uintptr_t)host, bytes},
         .kind = MAPPING_PINNED,
-        .alias = mremap(host, 0, bytes, MREMAP_MAYMOVE),
+        .alias = shm_map_again(host, bytes),
     };
-    if (mapping->alias == MAP_FAILED)
+    if (!mapping->alias)
         return error_from_errno(error, "cannot map a buffer for the GPU");
 
     int code = register_alias(&card->driver, mapping);
     if (code != DRIVER_OK) {
-        munmap(mapping->alias, bytes);
+        shm_unmap(mapping->alias, bytes);
         return driver_fail(&card->driver, code, "pin a buffer", error);
     }
     *pinned = TAKE(mapping);
@@ -80,7 +80,8 @@ static int map_handle(const struct card *card, struct mapping *mapping)
     return code;
 }
 
-static attnd_status import_fd(const struct card *card, int fd, struct mapping *mapping, attnd_error *error)
+static attnd_status import_fd(const struct card *card, os_handle fd, struct mapping *mapping,
+                              attnd_error *error)
 {
     const struct driver *driver = &card->driver;
 
@@ -137,7 +138,7 @@ attnd_status mapping_import(const struct card *card, const struct import *import
         return error_no_memory(error);
     *mapping = (struct mapping){
         .memory = {.kind = MEMORY_IMPORTED, .bytes = import->bytes},
-        .kind = import->fd >= 0 ? MAPPING_FD : MAPPING_IPC,
+        .kind = import->fd != OS_NO_HANDLE ? MAPPING_FD : MAPPING_IPC,
     };
     if (mapping->kind == MAPPING_FD)
         TRY(import_fd(card, import->fd, mapping, error));
@@ -155,7 +156,7 @@ void mapping_free(const struct card *card, struct mapping *mapping)
     switch (mapping->kind) {
     case MAPPING_PINNED:
         driver->host_unregister(mapping->alias);
-        munmap(mapping->alias, mapping->memory.bytes);
+        shm_unmap(mapping->alias, mapping->memory.bytes);
         break;
     case MAPPING_FD:
         driver->range_unmap(mapping->card_address, mapping->memory.bytes);
