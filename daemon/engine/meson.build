@@ -15,6 +15,6 @@ engine_library = static_library(
     'usage.c',
     'worker.c',
   ),
-  dependencies: [kv, threads],
+  dependencies: [kv, reference, threads],
 )
-engine = declare_dependency(link_with: engine_library, dependencies: [kv, threads])
+engine = declare_dependency(link_with: engine_library, dependencies: [kv, reference, threads])
