@@ -32,3 +32,7 @@ struct accepted {
 };
 
 attnd_status listener_accept(struct listener *listener, struct accepted *accepted, attnd_error *error);
+
+/* A handle that becomes readable once the process that connected has ended. OS_NO_HANDLE if there is none to
+ * be had, as before Linux 5.3. */
+os_handle listener_watch_process(const struct accepted *accepted);

@@ -77,8 +77,7 @@ static void queue_end_task(struct queue *queue, struct task *task)
 {
     struct op_task *op = op_task_of(task);
 
-    if (task->appends && task_has_failed(task))
-        sequence_fail_dependants(&queue->tasks, task);
+    sequence_uses_end(task);
     list_remove(&task->link);
     if (list_is_empty(&queue->tasks))
         list_remove(&queue->link);
@@ -132,7 +131,7 @@ void queue_add(struct queue *queue, struct task *task)
     list_append(&queue->tasks, &task->link);
     if (op_task_of(task))
         usage_begin(&queue->scope, &op_task_of(task)->record);
-    sequence_check_chain(task);
+    sequence_uses_begin(task);
     if (task->deadline_ns)
         worker->sweep_at = MIN(worker->sweep_at, task->deadline_ns);
     if (task_should_end(task, worker->now))

@@ -38,6 +38,7 @@ attnd_status sequence_new(struct object *queue, struct device *device, const str
                    sizeof *made + shape->layers * sizeof(struct kv_layer), (void **)&made, error));
     made->wire = (attnd_sequence){made->object.id, *shape};
     made->queue = queue;
+    list_init(&made->uses);
     object_ref(queue);
     kv_cache_init(&made->cache, device, queue->account, shape, made->layers);
     *sequence = made;
@@ -52,24 +53,41 @@ static void fail_dependant(struct task *task)
             "sequences: an append ahead of this request failed; wait for what is in flight, then retry it");
 }
 
-void sequence_fail_dependants(struct list *tasks, struct task *failed)
+/* It stops at the next append, which passes the failure on when it ends. A long chain thus takes linear time.
+ */
+static void fail_dependants(struct sequence_use *use)
 {
-    for (unsigned i = 0; i < failed->use_count; i++)
-        failed->uses[i].sequence->is_broken = failed->uses[i].sequence->is_marked = true;
-    for (struct task *task = failed; (task = list_next(tasks, task, struct task, link));)
-        for (unsigned i = 0; i < task->use_count; i++)
-            if (task->uses[i].sequence->is_marked)
-                fail_dependant(task);
-    for (unsigned i = 0; i < failed->use_count; i++)
-        failed->uses[i].sequence->is_marked = false;
+    struct sequence *sequence = use->sequence;
+
+    sequence->is_broken = true;
+    while ((use = list_next(&sequence->uses, use, struct sequence_use, link))) {
+        fail_dependant(use->task);
+        if (use->task->appends)
+            return;
+    }
 }
 
-void sequence_check_chain(struct task *task)
+void sequence_uses_begin(struct task *task)
 {
-    for (const struct sequence_use *use = task->uses; use < task->uses + task->use_count; use++) {
+    for (unsigned i = 0; i < task->use_count; i++) {
+        struct sequence_use *use = &task->uses[i];
+
+        use->task = task;
+        list_append(&use->sequence->uses, &use->link);
         if (!use->is_chained)
             use->sequence->is_broken = false;
         else if (use->sequence->is_broken)
             fail_dependant(task);
+    }
+}
+
+void sequence_uses_end(struct task *task)
+{
+    for (unsigned i = 0; i < task->use_count; i++) {
+        struct sequence_use *use = &task->uses[i];
+
+        if (task->appends && task_has_failed(task))
+            fail_dependants(use);
+        list_remove(&use->link);
     }
 }

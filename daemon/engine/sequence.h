@@ -12,8 +12,8 @@ struct sequence {
     struct kv_cache cache;
 
     /* The worker's. */
-    bool is_broken; /* an append failed, and the client may not know yet */
-    bool is_marked; /* for the length of one walk */
+    bool is_broken;   /* an append failed, and the client may not know yet */
+    struct list uses; /* by the tasks on its queue, in their order */
     struct kv_layer layers[];
 };
 
@@ -28,10 +28,8 @@ attnd_status sequence_new(struct object *queue, struct device *device, const str
 
 /* The rest run on the worker. */
 
-/* Whatever waits behind a failed append would see a sequence that lacks tokens, so it fails too. `tasks` is
- * the list that `failed` is in. */
-void sequence_fail_dependants(struct list *tasks, struct task *failed);
-
-/* A dependant may still have been in the socket when the append failed. It then comes marked as chained, and
- * fails here. The first task that is not so marked shows that the client has seen the failure. */
-void sequence_check_chain(struct task *task);
+/* Whatever waits behind a failed append would see a sequence that lacks tokens, so it fails too: a task that
+ * is on the queue when the append leaves it, and one that joins later but is marked as chained. The first
+ * that is not so marked shows that the client has seen the failure. */
+void sequence_uses_begin(struct task *task);
+void sequence_uses_end(struct task *task);

@@ -10,6 +10,8 @@
 struct sequence_use {
     struct sequence *sequence;
     bool is_chained; /* the client did not know yet how its last append to the sequence went */
+    struct task *task;
+    struct list link; /* in the sequence's uses, while the task is on its queue */
 };
 
 struct task {

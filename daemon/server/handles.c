@@ -36,7 +36,7 @@ attnd_status handles_add(struct handles *handles, enum handle_kind kind, struct 
     size_t place = handles_place(handles, object->id);
     memmove(&handles->list[place + 1], &handles->list[place],
             (handles->count++ - place) * sizeof(struct handle));
-    handles->list[place] = (struct handle){kind, object};
+    handles->list[place] = (struct handle){.kind = kind, .object = object};
     object_ref(object);
     return ATTND_OK;
 }

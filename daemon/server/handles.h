@@ -7,6 +7,7 @@
 struct handle {
     enum handle_kind kind;
     struct object *object;
+    struct publication *publications; /* of a sequence: its names, which end with the handle */
 };
 
 /* Zeroed, it is empty. Sorted by id. */

@@ -139,7 +139,7 @@ void peer_update(struct peer *peer)
     if (is_stopping && !has_replies && list_is_empty(&peer->calls))
         peer_close(peer);
     if (peer->is_closed) {
-        if (peer->is_poll_gone && list_is_empty(&peer->calls))
+        if (peer->open_watchers == 0 && list_is_empty(&peer->calls))
             peer_free(peer);
         return;
     }
@@ -193,17 +193,29 @@ struct object *peer_drop_handle(struct peer *peer, struct handle *handle)
 {
     if (handle->kind == HANDLE_QUEUE)
         usage_add_ended(&peer->past_usage, &CONTAINER_OF(handle->object, struct queue, object)->usage);
-    if (handle->kind == HANDLE_SEQUENCE)
-        user_withdraw(peer->user, handle->object);
+    user_withdraw(handle);
     return handles_remove(&peer->handles, handle);
 }
 
-static void on_poll_gone(uv_handle_t *handle)
+static void on_watcher_closed(uv_handle_t *watcher)
 {
-    struct peer *peer = CONTAINER_OF(handle, struct peer, poll);
+    struct peer *peer = watcher->data;
 
-    peer->is_poll_gone = true;
+    peer->open_watchers--;
     peer_update(peer);
+}
+
+/* One that was never opened has no data. */
+static void close_watcher(void *watcher)
+{
+    if (((uv_handle_t *)watcher)->data)
+        uv_close(watcher, on_watcher_closed);
+}
+
+static void peer_own_watcher(struct peer *peer, void *watcher)
+{
+    ((uv_handle_t *)watcher)->data = peer;
+    peer->open_watchers++;
 }
 
 void peer_close(struct peer *peer)
@@ -211,7 +223,9 @@ void peer_close(struct peer *peer)
     if (peer->is_closed)
         return;
     peer->is_closed = true;
-    uv_close((uv_handle_t *)&peer->poll, on_poll_gone);
+    close_watcher(&peer->poll);
+    close_watcher(&peer->process_poll);
+    os_close(&peer->process);
     hang_up(peer->user, peer->fd);
 
     list_for_each (struct call, call, &peer->calls, link)
@@ -239,7 +253,24 @@ attnd_status peer_resolve(struct resolver *resolver, const char *field, enum han
     return ATTND_OK;
 }
 
-static attnd_status peer_start(struct peer *peer, attnd_error *error)
+static void on_process_ended(uv_poll_t *poll, int status, int events)
+{
+    (void)status, (void)events;
+    peer_close(poll->data);
+}
+
+/* If the process cannot be watched, only the socket shows its end. */
+static void peer_watch_process(struct peer *peer, const struct accepted *accepted)
+{
+    peer->process = listener_watch_process(accepted);
+    if (peer->process == OS_NO_HANDLE ||
+        uv_poll_init(&peer->server->loop, &peer->process_poll, peer->process) != 0)
+        return;
+    peer_own_watcher(peer, &peer->process_poll);
+    uv_poll_start(&peer->process_poll, UV_READABLE, on_process_ended);
+}
+
+static attnd_status peer_start(struct peer *peer, const struct accepted *accepted, attnd_error *error)
 {
     TRY(charge_add(&peer->connection, peer->user->account, RESOURCE_CONNECTIONS, 1, error));
 
@@ -248,6 +279,8 @@ static attnd_status peer_start(struct peer *peer, attnd_error *error)
         charge_repay(&peer->connection);
         return error_set(error, ATTND_SYSTEM, "cannot watch a connection: %s", uv_strerror(failure));
     }
+    peer_own_watcher(peer, &peer->poll);
+    peer_watch_process(peer, accepted);
     list_init(&peer->calls);
     list_init(&peer->replies);
     list_append(&peer->server->peers, &peer->link);
@@ -267,7 +300,7 @@ void peer_admit(struct server *server, struct user *user, const struct accepted 
             .label = {.id = ++server->last_peer_id, .pid = accepted->pid, .uid = accepted->uid},
             .fd = accepted->fd,
         };
-    if ((peer ? peer_start(peer, &error) : error_no_memory(&error)) == ATTND_OK)
+    if ((peer ? peer_start(peer, accepted, &error) : error_no_memory(&error)) == ATTND_OK)
         return;
     log_line(LOG_WARNING, "refusing pid %d of user %u: %s", accepted->pid, accepted->uid, error.message);
     send_failure(server, accepted->fd, NO_REQUEST, &error);

@@ -19,8 +19,11 @@ struct peer {
 
     os_socket fd;
     uv_poll_t poll;
-    int events; /* that the poll waits for */
-    bool is_closed, is_poll_gone;
+    int events;        /* that the poll waits for */
+    os_handle process; /* whose end closes the connection, though a forked child may hold the socket */
+    uv_poll_t process_poll;
+    unsigned open_watchers; /* libuv's handles, which it closes on a later turn of the loop */
+    bool is_closed;
 
     struct queue *first_queue; /* NULL until `hello` */
     struct handles handles;

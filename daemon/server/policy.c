@@ -24,7 +24,8 @@ void policy_init(struct policy *policy)
 {
     uint64_t memory = os_memory_bytes();
     uint64_t limit = process_handle_limit();
-    uint64_t fds = CLAMP(limit, RESERVED_FDS + 16, 16384) - RESERVED_FDS;
+    /* A connection takes two descriptors, its socket and its process, so the totals come to 7/4 of this. */
+    uint64_t fds = (CLAMP(limit, RESERVED_FDS + 28, RESERVED_FDS + 27776) - RESERVED_FDS) / 7 * 4;
     const uint64_t defaults[RESOURCE_COUNT][2] = {
         [RESOURCE_CONNECTIONS] = {fds * 3 / 8, fds * 3 / 4},
         [RESOURCE_FDS] = {fds / 16, fds / 4},

@@ -73,7 +73,7 @@ struct sequence *user_find_published(const struct user *user, const char *name)
     return NULL;
 }
 
-attnd_status user_publish(struct user *user, const char *name, const struct sequence *publisher,
+attnd_status user_publish(struct user *user, const char *name, struct handle *publisher,
                           struct sequence *snapshot, attnd_error *error)
 {
     if (user_find_published(user, name))
@@ -82,7 +82,8 @@ attnd_status user_publish(struct user *user, const char *name, const struct sequ
     struct publication *publication = malloc(sizeof *publication);
     if (!publication)
         return error_no_memory(error);
-    publication->publisher = publisher;
+    publication->next = publisher->publications;
+    publisher->publications = publication;
     publication->snapshot = snapshot;
     snprintf(publication->name, sizeof publication->name, "%s", name);
     object_ref(&snapshot->object);
@@ -90,11 +91,10 @@ attnd_status user_publish(struct user *user, const char *name, const struct sequ
     return ATTND_OK;
 }
 
-void user_withdraw(struct user *user, const struct object *publisher)
+void user_withdraw(struct handle *publisher)
 {
-    list_for_each_safe (struct publication, publication, &user->publications, link) {
-        if (&publication->publisher->object != publisher)
-            continue;
+    for (struct publication *publication; (publication = publisher->publications);) {
+        publisher->publications = publication->next;
         list_remove(&publication->link);
         object_unref(&publication->snapshot->object);
         free(publication);

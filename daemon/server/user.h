@@ -5,6 +5,7 @@
 #include "daemon/engine/engine.h"
 #include "daemon/engine/sequence.h"
 #include "daemon/server/closer.h"
+#include "daemon/server/handles.h"
 #include "daemon/server/policy.h"
 
 struct user {
@@ -20,7 +21,7 @@ struct user {
 /* A sequence as it was when it was published. */
 struct publication {
     struct list link;
-    const struct sequence *publisher; /* the name ends with this one's handle */
+    struct publication *next; /* of the same handle */
     struct sequence *snapshot;
     char name[LIMIT_NAME_BYTES + 1];
 };
@@ -44,8 +45,8 @@ void user_apply_policy(struct user *user, const struct policy *policy);
 struct sequence *user_find_published(const struct user *user, const char *name);
 
 /* Takes a reference to `snapshot`. */
-attnd_status user_publish(struct user *user, const char *name, const struct sequence *publisher,
+attnd_status user_publish(struct user *user, const char *name, struct handle *publisher,
                           struct sequence *snapshot, attnd_error *error);
 
-/* Ends every name that this object was published under. */
-void user_withdraw(struct user *user, const struct object *publisher);
+/* Ends every name that was published from this handle. */
+void user_withdraw(struct handle *publisher);

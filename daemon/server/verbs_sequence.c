@@ -67,9 +67,10 @@ attnd_status verb_sequence_fork(struct call *call, attnd_error *error)
  */
 static attnd_status then_publish(struct call *call, attnd_error *error)
 {
-    if (handles_find(&call->peer->handles, call->sequence->object.id))
-        TRY(user_publish(call->peer->user, call->arguments.name, call->sequence, call_made_sequence(call),
-                         error));
+    struct handle *publisher = handles_find(&call->peer->handles, call->sequence->object.id);
+
+    if (publisher)
+        TRY(user_publish(call->peer->user, call->arguments.name, publisher, call_made_sequence(call), error));
     object_unref(TAKE(call->made));
     return ATTND_OK;
 }

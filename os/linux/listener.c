@@ -6,12 +6,21 @@
 #include <stdio.h>
 #include <sys/file.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "os/linux/address.h"
 #include "proto/op/error.h"
 
 #define SOCKET_FLAGS (SOCK_NONBLOCK | SOCK_CLOEXEC)
+
+/* Older headers lack these. */
+#ifndef SO_PEERPIDFD
+#define SO_PEERPIDFD 77
+#endif
+#ifndef SYS_pidfd_open
+#define SYS_pidfd_open 434
+#endif
 
 static attnd_status refuse_live(const char *path, attnd_error *error)
 {
@@ -126,4 +135,15 @@ attnd_status listener_accept(struct listener *listener, struct accepted *accepte
         return error_from_errno(error, "cannot accept a connection");
     *accepted = (struct accepted){os_take(&fd), credentials.pid, credentials.uid};
     return ATTND_OK;
+}
+
+/* The socket option, from Linux 6.5, also finds a process in a pid namespace that this one cannot see. */
+os_handle listener_watch_process(const struct accepted *accepted)
+{
+    socklen_t size = sizeof(int);
+    int process;
+
+    if (getsockopt(accepted->fd, SOL_SOCKET, SO_PEERPIDFD, &process, &size) == 0)
+        return process;
+    return (int)syscall(SYS_pidfd_open, accepted->pid, 0);
 }

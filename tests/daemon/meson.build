@@ -1,5 +1,5 @@
 # These start daemons of their own.
-foreach name : ['library', 'protocol', 'sharing', 'waiting']
+foreach name : ['disconnect', 'library', 'protocol', 'sharing', 'waiting']
   test(
     name,
     executable('test_' + name, 'test_@0@.c'.format(name), dependencies: support),

@@ -115,7 +115,8 @@ START_TEST(stray_descriptors_are_closed)
     ASSERT_FAILS(raw_receive(&raw, &error), ATTND_PROTOCOL, "packet");
     raw.fd = fds[0];
     ASSERT_FAILS(raw_call(&raw, &error, "sync", "{}"), ATTND_PROTOCOL, "fd: sync takes no descriptor");
-    ASSERT_EVENTUALLY(process_count_fds(server.pid) == fds_at_rest + 1);
+    /* The connection's own are left: its socket and its process. */
+    ASSERT_EVENTUALLY(process_count_fds(server.pid) == fds_at_rest + 2);
     finish();
 }
 END_TEST

@@ -271,8 +271,9 @@ START_TEST(sockets_that_linger_hold_nobody_up)
     }
     errand_complete(supervisor.daemon.socket);
 
-    /* Two connections are open. A descriptor whose close is under way has already left the table. */
-    ASSERT_EVENTUALLY(process_count_fds(supervisor.daemon.pid) <= supervisor.fds_at_rest + 2);
+    /* Two connections are open, with two descriptors each. A descriptor whose close is under way has already
+     * left the table. */
+    ASSERT_EVENTUALLY(process_count_fds(supervisor.daemon.pid) <= supervisor.fds_at_rest + 4);
     attnd_disconnect(client);
     raw_close(&raw);
     daemon_stop(&supervisor.daemon);
