@@ -46,6 +46,8 @@ typedef struct attnd_options {
      * usable. An op is then cancelled, as by attnd_abandon(), and any other request may yet take effect. */
     bool (*keep_waiting)(void *context, uint64_t waited_ns);
     void *context;
+
+    bool reports_only; /* for attnd_inspect() alone; the daemon then admits a user who is at a quota */
 } attnd_options;
 
 /* Writes the socket that a client uses by default: $ATTND_SOCKET, else attnd/attnd.sock under

@@ -84,11 +84,20 @@ attnd_status report_fetch(attnd_client *client, const char *name, json_t **repor
                    : error_set(error, ATTND_PROTOCOL, "cannot decode the daemon's %s report", name);
 }
 
+attnd_status report_connect(const attnd_options *connection, attnd_client **client, attnd_error *error)
+{
+    attnd_options at_quota = *connection;
+    attnd_status status = attnd_connect(connection, client, error);
+
+    at_quota.reports_only = true;
+    return status == ATTND_QUOTA ? attnd_connect(&at_quota, client, error) : status;
+}
+
 attnd_status report_fetch_once(const attnd_options *connection, const char *name, json_t **report,
                                attnd_error *error)
 {
     CLEANUP(cleanup_client) attnd_client *client = NULL;
 
-    TRY(attnd_connect(connection, &client, error));
+    TRY(report_connect(connection, &client, error));
     return report_fetch(client, name, report, error);
 }

@@ -6,6 +6,9 @@
 
 #include "client/attnd.h"
 
+/* Connects even for a user who is at a quota, and then only reports work. */
+attnd_status report_connect(const attnd_options *connection, attnd_client **client, attnd_error *error);
+
 /* The caller releases `report`. Bytes in a string that are not UTF-8 are escaped as text_escape() does. */
 attnd_status report_fetch(attnd_client *client, const char *name, json_t **report, attnd_error *error);
 

@@ -167,7 +167,7 @@ static attnd_status top_run(int argc, char **argv, attnd_error *error)
     json_auto_t *now = NULL;
 
     argp_parse(&flags, argc, argv, 0, NULL, &top);
-    TRY(attnd_connect(&top.connection, &client, error));
+    TRY(report_connect(&top.connection, &client, error));
     TRY(report_fetch(client, "status", &now, error));
     for (int64_t frame = 0; top.frames == 0 || frame < top.frames; frame++) {
         json_auto_t *before = TAKE(now);

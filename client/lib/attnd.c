@@ -46,6 +46,7 @@ static attnd_status client_configure(attnd_client *client, const attnd_options *
     TRY(queue_describe(&client->hello, options.device, options.priority, error));
     client->keep_waiting = options.keep_waiting;
     client->context = options.context;
+    client->hello.reports_only = options.reports_only;
     client->hello.version = PROTOCOL_VERSION;
     snprintf(client->hello.name, sizeof client->hello.name, "%s",
              options.name ? options.name : process_name());

@@ -23,16 +23,9 @@ static attnd_status inspect_into(attnd_client *client, enum report report, const
     return ATTND_OK;
 }
 
-attnd_status attnd_inspect(attnd_client *client, const char *report, void **msgpack, size_t *bytes,
-                           attnd_error *error)
+static attnd_status inspect(attnd_client *client, enum report which, void **msgpack, size_t *bytes,
+                            attnd_error *error)
 {
-    enum report which = REPORT_STATUS;
-
-    while (report_names[which] && strcmp(report_names[which], report) != 0)
-        which++;
-    if (!report_names[which])
-        return error_set(error, ATTND_INVALID, "report: is \"%s\" but must be status or trace", report);
-
     *msgpack = NULL;
     for (size_t capacity = FIRST_GUESS_BYTES; !*msgpack; capacity = 2 * *bytes) {
         attnd_buffer *buffer;
@@ -44,4 +37,35 @@ attnd_status attnd_inspect(attnd_client *client, const char *report, void **msgp
         TRY(status);
     }
     return ATTND_OK;
+}
+
+/* A user who is at a quota has no room for the buffer, and reads the report on a connection made for that. */
+attnd_status attnd_inspect(attnd_client *client, const char *report, void **msgpack, size_t *bytes,
+                           attnd_error *error)
+{
+    enum report which = REPORT_STATUS;
+
+    while (report_names[which] && strcmp(report_names[which], report) != 0)
+        which++;
+    if (!report_names[which])
+        return error_set(error, ATTND_INVALID, "report: is \"%s\" but must be status or trace", report);
+
+    attnd_status status = inspect(client, which, msgpack, bytes, error);
+    if (status != ATTND_QUOTA || client->hello.reports_only)
+        return status;
+
+    const attnd_options options = {
+        .size = sizeof options,
+        .socket = client->address.path,
+        .name = client->hello.name,
+        .keep_waiting = client->keep_waiting,
+        .context = client->context,
+        .reports_only = true,
+    };
+    attnd_client *reader;
+
+    TRY(attnd_connect(&options, &reader, error));
+    status = inspect(reader, which, msgpack, bytes, error);
+    attnd_disconnect(reader);
+    return status;
 }

@@ -9,6 +9,8 @@
 /* The id of a reply that answers no request in particular. */
 #define NO_REQUEST 0
 
+#define HELLO_TIMEOUT_MS 2000
+
 static void send_failure(struct server *server, os_socket fd, uint32_t id, const attnd_error *error)
 {
     struct wire_writer writer;
@@ -224,6 +226,7 @@ void peer_close(struct peer *peer)
         return;
     peer->is_closed = true;
     close_watcher(&peer->poll);
+    close_watcher(&peer->hello_timer);
     close_watcher(&peer->process_poll);
     os_close(&peer->process);
     hang_up(peer->user, peer->fd);
@@ -253,6 +256,27 @@ attnd_status peer_resolve(struct resolver *resolver, const char *field, enum han
     return ATTND_OK;
 }
 
+attnd_status peer_leave_reserve(struct peer *peer, attnd_error *error)
+{
+    struct charge connection = {0};
+
+    if (peer->connection.account == peer->user->account)
+        return ATTND_OK;
+    TRY(charge_add(&connection, peer->user->account, RESOURCE_CONNECTIONS, 1, error));
+    charge_repay(&peer->connection);
+    peer->connection = connection;
+    return ATTND_OK;
+}
+
+static void on_hello_timeout(uv_timer_t *timer)
+{
+    struct peer *peer = timer->data;
+    attnd_error error = ATTND_ERROR_INIT;
+
+    if (!peer->reports_only && peer_leave_reserve(peer, &error) != ATTND_OK)
+        peer_drop(peer, &error);
+}
+
 static void on_process_ended(uv_poll_t *poll, int status, int events)
 {
     (void)status, (void)events;
@@ -272,7 +296,11 @@ static void peer_watch_process(struct peer *peer, const struct accepted *accepte
 
 static attnd_status peer_start(struct peer *peer, const struct accepted *accepted, attnd_error *error)
 {
-    TRY(charge_add(&peer->connection, peer->user->account, RESOURCE_CONNECTIONS, 1, error));
+    const bool is_past_quota =
+        charge_add(&peer->connection, peer->user->account, RESOURCE_CONNECTIONS, 1, error) != ATTND_OK;
+
+    if (is_past_quota)
+        TRY(charge_add(&peer->connection, &peer->user->report_reserve, RESOURCE_CONNECTIONS, 1, NULL));
 
     int failure = uv_poll_init(&peer->server->loop, &peer->poll, peer->fd);
     if (failure) {
@@ -281,6 +309,10 @@ static attnd_status peer_start(struct peer *peer, const struct accepted *accepte
     }
     peer_own_watcher(peer, &peer->poll);
     peer_watch_process(peer, accepted);
+    if (is_past_quota && uv_timer_init(&peer->server->loop, &peer->hello_timer) == 0) {
+        peer_own_watcher(peer, &peer->hello_timer);
+        uv_timer_start(&peer->hello_timer, on_hello_timeout, HELLO_TIMEOUT_MS, 0);
+    }
     list_init(&peer->calls);
     list_init(&peer->replies);
     list_append(&peer->server->peers, &peer->link);

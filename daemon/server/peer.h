@@ -16,6 +16,8 @@ struct peer {
     struct client_label label;
     char name[LIMIT_NAME_BYTES + 1];
     struct charge connection;
+    bool reports_only;
+    uv_timer_t hello_timer; /* if it came past the quota: how long it has to say that it is for reports */
 
     os_socket fd;
     uv_poll_t poll;
@@ -35,6 +37,16 @@ struct peer {
 
 /* Makes a peer of a new connection, or tells the client why not and closes it. */
 void peer_admit(struct server *server, struct user *user, const struct accepted *accepted);
+
+/* The account that pays for its objects. */
+static inline struct account *peer_account(const struct peer *peer)
+{
+    return peer->reports_only ? &peer->user->report_reserve : peer->user->account;
+}
+
+/* A connection past its user's quota is admitted on the reserve for reports. For any other use, this moves it
+ * to the user's account, or says why not. */
+attnd_status peer_leave_reserve(struct peer *peer, attnd_error *error);
 
 /* Cancels its calls and drops its handles. The peer itself is freed on a later turn of the loop. */
 void peer_close(struct peer *peer);

@@ -93,7 +93,7 @@ static struct user *server_user(struct server *server, os_user uid)
         }
     }
 
-    struct user *user = user_new(server->engine, uid, server->policy);
+    struct user *user = user_new(server->engine, &server->report_reserve, uid, server->policy);
     if (user)
         list_append(&server->users, &user->link);
     return user;
@@ -227,6 +227,7 @@ attnd_status server_init(struct server *server, attnd_error *error)
 {
     list_init(&server->users);
     list_init(&server->peers);
+    report_reserve_init(&server->report_reserve, NULL);
     server->started_ns = clock_ns();
     server->resolver.find = peer_resolve;
     server->engine->finished.notify = notify_server;

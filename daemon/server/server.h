@@ -26,6 +26,7 @@ struct server {
     uv_async_t tasks_finished;
 
     struct list users, peers;
+    struct account report_reserve; /* the total of the users' */
     uint64_t last_peer_id;
 
     /* For the one packet that is being read or written. */

@@ -7,7 +7,18 @@
 #include "os/user.h"
 #include "proto/op/error.h"
 
-struct user *user_new(struct engine *engine, os_user uid, const struct policy *policy)
+void report_reserve_init(struct account *reserve, struct account *total)
+{
+    const uint64_t connections = total ? 8 : 64;
+
+    account_init(reserve, OS_NO_USER, total);
+    counter_set(&reserve->limits[RESOURCE_CONNECTIONS], connections);
+    counter_set(&reserve->limits[RESOURCE_HANDLES], connections * 4);
+    counter_set(&reserve->limits[RESOURCE_HOST_BYTES], connections * 8 * MIB);
+}
+
+struct user *user_new(struct engine *engine, struct account *report_reserve, os_user uid,
+                      const struct policy *policy)
 {
     AUTO_FREE struct user *user = calloc(1, sizeof *user);
 
@@ -22,6 +33,7 @@ struct user *user_new(struct engine *engine, os_user uid, const struct policy *p
         user_free(TAKE(user));
         return NULL;
     }
+    report_reserve_init(&user->report_reserve, report_reserve);
     list_init(&user->publications);
     user_apply_policy(user, policy);
     return TAKE(user);
@@ -39,7 +51,7 @@ bool user_free(struct user *user)
 bool user_is_idle(const struct user *user)
 {
     for (unsigned slot = 0; slot < RESOURCE_SLOTS; slot++)
-        if (counter_get(&user->account->used[slot]) > 0)
+        if (counter_get(&user->account->used[slot]) > 0 || counter_get(&user->report_reserve.used[slot]) > 0)
             return false;
     return true;
 }

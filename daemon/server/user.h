@@ -11,8 +11,9 @@
 struct user {
     struct list link;
     struct account *account;
-    struct closer *closer;        /* of the descriptors that it sends */
-    struct closer *socket_closer; /* of its connections, which no file system can hold up */
+    struct account report_reserve; /* a little beyond its quotas, so that it can always read reports */
+    struct closer *closer;         /* of the descriptors that it sends */
+    struct closer *socket_closer;  /* of its connections, which no file system can hold up */
     bool may_be_interactive;
     bool sees_all; /* other users' clients, in reports */
     struct list publications;
@@ -26,8 +27,12 @@ struct publication {
     char name[LIMIT_NAME_BYTES + 1];
 };
 
+/* Gives an account the limits of the reserve for reports: one user's, or with no `total`, everyone's. */
+void report_reserve_init(struct account *reserve, struct account *total);
+
 /* NULL without memory. */
-struct user *user_new(struct engine *engine, os_user uid, const struct policy *policy);
+struct user *user_new(struct engine *engine, struct account *report_reserve, os_user uid,
+                      const struct policy *policy);
 
 /* False if a closer is stuck, and still uses the account. */
 bool user_free(struct user *user);

@@ -18,7 +18,7 @@ static attnd_status verb_queue_new(struct call *call, attnd_error *error)
         return error_set(error, ATTND_DENIED,
                          "priority: this user may not use interactive; attnd's --user-interactive allows it");
     TRY(engine_find_device(peer->server->engine, "device", call->arguments.device, &worker, error));
-    TRY(queue_new(&peer->server->engine->objects, worker, peer->user->account, is_interactive, &peer->label,
+    TRY(queue_new(&peer->server->engine->objects, worker, peer_account(peer), is_interactive, &peer->label,
                   &queue, error));
     call_set_made(call, HANDLE_QUEUE, &queue->object);
     call->results.device = worker->device->index;
@@ -34,6 +34,9 @@ static attnd_status verb_hello(struct call *call, attnd_error *error)
         return error_set(error, ATTND_PROTOCOL, "verb: hello comes only once");
     if (call->arguments.version == 0)
         return error_set(error, ATTND_UNSUPPORTED, "version: the first is 1");
+    peer->reports_only = call->arguments.reports_only;
+    if (!peer->reports_only)
+        TRY(peer_leave_reserve(peer, error));
     memcpy(peer->name, call->arguments.name, sizeof peer->name);
     memcpy(peer->label.name, peer->name, sizeof peer->label.name - 1);
     return verb_queue_new(call, error);
@@ -116,7 +119,7 @@ attnd_status verb_serve(struct call *call, const msgpack_object *map, attnd_erro
 {
     static const struct {
         verb_function *start;
-        bool is_unmetered; /* it must work for a user whose requests are at their limit */
+        bool is_unmetered; /* it must work for a user who is at a quota */
     } verbs[VERB_COUNT] = {
         [VERB_HELLO] = {.start = verb_hello, .is_unmetered = true},
         [VERB_CANCEL] = {.start = verb_cancel, .is_unmetered = true},
@@ -138,10 +141,18 @@ attnd_status verb_serve(struct call *call, const msgpack_object *map, attnd_erro
         [VERB_SEQUENCE_LENGTH] = {.start = verb_sequence_length},
     };
 
+    if (call->peer->reports_only && !verbs[call->verb].is_unmetered)
+        return error_set(error, ATTND_DENIED, "verb: %s needs a connection that is not reports_only",
+                         verb_names[call->verb]);
     if (!verbs[call->verb].start)
         return verb_op(call, map, error);
     TRY(codec_get_arguments(map, call->verb, &call->arguments, error));
     if (!verbs[call->verb].is_unmetered)
         TRY(charge_add(&call->request, call->peer->user->account, RESOURCE_REQUESTS, 1, error));
-    return verbs[call->verb].start(call, error);
+
+    attnd_status status = verbs[call->verb].start(call, error);
+    if (status == ATTND_QUOTA && call->peer->reports_only)
+        return error_set(error, status,
+                         "reports_only: such connections hold all that is reserved for them; close one");
+    return status;
 }

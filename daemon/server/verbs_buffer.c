@@ -25,7 +25,7 @@ attnd_status verb_buffer_share(struct call *call, attnd_error *error)
         return error_set(error, ATTND_INVALID,
                          "fd: is missing; send the memfd in this packet, with SCM_RIGHTS");
     TRY(shm_check(call->fd, &bytes, error));
-    TRY(buffer_new_host(&call->peer->server->engine->objects, call->peer->user->account, call->fd, bytes,
+    TRY(buffer_new_host(&call->peer->server->engine->objects, peer_account(call->peer), call->fd, bytes,
                         &buffer, error));
     call_set_buffer(call, buffer);
 

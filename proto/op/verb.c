@@ -51,6 +51,7 @@ static const struct field arguments[] = {
      .needed_by = B(SEQUENCE_PUBLISH) | B(SEQUENCE_OPEN)},
     {ARGUMENT(device, FIELD_STRING), OPTIONAL(B(HELLO) | B(QUEUE_NEW))},
     {ARGUMENT(priority, FIELD_WORD), .words = priority_names, OPTIONAL(B(HELLO) | B(QUEUE_NEW))},
+    {ARGUMENT(reports_only, FIELD_BOOL), OPTIONAL(B(HELLO))},
     {ARGUMENT(report, FIELD_WORD), .words = report_names, NEEDED(B(INSPECT))},
     {ARGUMENT(handle, FIELD_U64), NEEDED(B(FREE) | B(WAKE))},
     {ARGUMENT(queue, FIELD_U64), OPTIONAL(B(SYNC) | B(BUFFER_NEW) | B(SEQUENCE_NEW) | B(SEQUENCE_OPEN))},

@@ -64,6 +64,7 @@ struct arguments {
     char name[LIMIT_NAME_BYTES + 1];
     char device[32];
     enum priority priority;
+    bool reports_only;
     enum report report;
 
     uint64_t handle, queue, buffer, sequence;

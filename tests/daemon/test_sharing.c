@@ -4,6 +4,7 @@
 #include <sys/resource.h>
 
 #include "base/macros.h"
+#include "tests/support/raw.h"
 #include "tests/support/sample.h"
 
 static struct daemon server;
@@ -49,6 +50,57 @@ START_TEST(a_quota_names_its_limit_and_its_flag)
     ASSERT_FAILS(attnd_queue_new(second, NULL, ATTND_BULK, &queue, &error), ATTND_QUOTA, "--user-handles");
     attnd_disconnect(second);
     finish();
+}
+END_TEST
+
+START_TEST(reports_work_for_a_user_at_any_quota)
+{
+    static const char *const quotas[] = {"--user-connections=1", "--total-connections=1",
+                                         "--user-handles=1",     "--total-handles=1",
+                                         "--user-host-bytes=0",  "--total-host-bytes=0"};
+
+    for (size_t i = 0; i < ARRAY_SIZE(quotas); i++) {
+        attnd_options options = {.size = sizeof options, .socket = server.socket, .reports_only = true};
+        attnd_client *reader;
+        attnd_queue *queue;
+
+        daemon_start(&server, ARGUMENTS(quotas[i]));
+        client = daemon_connect(&server);
+        ck_assert_uint_eq(status_number(client, "clients.0.pid"), getpid());
+        ASSERT_OK(attnd_connect(&options, &reader, &error));
+        ck_assert_uint_eq(status_number(reader, "users.0.held.handles"), 1);
+        ASSERT_FAILS(attnd_queue_new(reader, NULL, ATTND_BULK, &queue, &error), ATTND_DENIED, "reports_only");
+        attnd_disconnect(reader);
+
+        const pid_t attnctl = process_fork((uid_t)-1);
+        if (attnctl == 0)
+            _exit(
+                execlp(getenv("ATTNCTL") ?: "attnctl", "attnctl", "status", "--socket", server.socket, NULL));
+        process_join(attnctl);
+        attnd_disconnect(client);
+        daemon_stop(&server);
+    }
+}
+END_TEST
+
+START_TEST(the_reserve_for_reports_is_bounded)
+{
+    attnd_options options = {.size = sizeof options, .socket = server.socket, .reports_only = true};
+    static struct raw silent;
+    attnd_client *readers[8], *refused;
+    attnd_buffer *buffer;
+
+    daemon_start(&server, ARGUMENTS("--user-connections=0"));
+    raw_open(&silent, server.socket);
+    ASSERT_FAILS(raw_receive(&silent, &error), ATTND_QUOTA, "--user-connections");
+    raw_close(&silent);
+    for (size_t i = 0; i < ARRAY_SIZE(readers); i++)
+        ASSERT_EVENTUALLY(attnd_connect(&options, &readers[i], NULL) == ATTND_OK);
+    ASSERT_FAILS(attnd_connect(&options, &refused, &error), ATTND_QUOTA, "--user-connections");
+    ASSERT_FAILS(attnd_buffer_new(readers[0], 65 * MIB, &buffer, &error), ATTND_QUOTA, "reports_only");
+    for (size_t i = 0; i < ARRAY_SIZE(readers); i++)
+        attnd_disconnect(readers[i]);
+    daemon_stop(&server);
 }
 END_TEST
 
@@ -244,7 +296,8 @@ int main(void)
     return harness_run(
         "sharing",
         (const TTest *[]){
-            a_quota_names_its_limit_and_its_flag, queued_work_is_limited_and_can_be_cancelled,
+            a_quota_names_its_limit_and_its_flag, reports_work_for_a_user_at_any_quota,
+            the_reserve_for_reports_is_bounded, queued_work_is_limited_and_can_be_cancelled,
             a_deadline_ends_an_op_that_runs_or_waits, short_ops_pass_a_long_one,
             sigterm_finishes_accepted_work_within_a_bound, a_thousand_connections_are_served_and_cost_little,
             an_idle_daemon_does_not_run_though_a_lane_is_open, the_cpu_computes_in_the_clients_memory, NULL});

@@ -99,7 +99,10 @@ class Op(Sized):
 
 class ClientOptions(Sized):
     _fields_ = _fields(
-        (c_int, "priority"), (c_char_p, "device socket name"), (c_void_p, "keep_waiting context")
+        (c_int, "priority"),
+        (c_char_p, "device socket name"),
+        (c_void_p, "keep_waiting context"),
+        (c_bool, "reports_only"),
     )
 
 
