@@ -60,5 +60,6 @@ def test_functions_take_as_many_arguments_as_declared():
         assert len(arguments) == (0 if declared == "void" else declared.count(",") + 1), name
 
 
-def test_the_typed_options_are_the_ones_taken():
-    assert set(attnd.Options.__annotations__) == {*_op.TENSOR_OPTIONS, *_op.SCALAR_OPTIONS}
+def test_every_option_is_documented():
+    words = re.findall(r"\w+", attnd.Options.__doc__)
+    assert set(_op.OPTION_TYPES) <= set(words)

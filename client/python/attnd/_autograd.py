@@ -11,7 +11,7 @@ import torch
 from torch.autograd import forward_ad
 
 from . import _array, _results
-from ._op import SCALAR_OPTIONS, SCALAR_TYPES, TENSOR_OPTIONS, Scalars, Tensors, given
+from ._op import OPTION_TYPES, SCALAR_OPTIONS, TENSOR_OPTIONS, Scalars, Tensors, given
 from ._run import run
 
 _FORWARD = ("q", "k", "v", *TENSOR_OPTIONS)
@@ -119,8 +119,7 @@ def _refuse_forward_mode(*_: Any, **__: Any) -> None:
 
 
 def _define(name: str, first: str, returns: str, kernel: Any, fake: Any) -> None:
-    options = [f"Tensor? {option}" for option in TENSOR_OPTIONS]
-    options += [f"{kind}? {option}" for option, kind in SCALAR_TYPES.items()]
+    options = [f"{OPTION_TYPES[option]}? {option}" for option in (*TENSOR_OPTIONS, *SCALAR_OPTIONS)]
     # Results take the order of their axes from the inputs, so a compiler must keep that.
     tags = (torch.Tag.needs_fixed_stride_order, torch.Tag.pt2_compliant_tag)
     torch.library.define(f"attnd::{name}", f"({first}, {', '.join(options)}) -> {returns}", tags=tags)

@@ -10,36 +10,27 @@ from typing import Any
 
 from . import _abi
 from ._error import InvalidError
+from ._options import Options
 
 Tensors = dict[str, Any]
 Scalars = dict[str, Any]
 
-# The options of the forward and backward passes. Each scalar has its type in a PyTorch schema.
-TENSOR_OPTIONS = (
-    *("bias", "mask", "alibi", "sinks", "cu_seqlens_q", "cu_seqlens_k", "rng_state"),
-    *("k_lengths", "k_first", "block_table"),
-)
-SCALAR_TYPES = {
-    "causal": "bool",
-    "scale": "float",
-    "layout": "str",
-    "align": "str",
-    "q_start": "SymInt",
-    "k_start": "SymInt",
-    "window_left": "SymInt",
-    "window_right": "SymInt",
-    "softcap": "float",
-    "max_seqlen_q": "SymInt",
-    "max_seqlen_k": "SymInt",
-    "dropout": "float",
-    "seed": "int",
-    "seed_offset": "int",
-    "deterministic": "bool",
-    "deadline_us": "int",
+_SCHEMA_TYPES: dict[Any, str] = {
+    ctypes.POINTER(_abi.Tensor): "Tensor",
+    ctypes.c_bool: "bool",
+    ctypes.c_float: "float",
+    ctypes.c_double: "float",
+    ctypes.c_int: "str",
+    ctypes.c_int64: "SymInt",
+    ctypes.c_uint64: "int",
 }
-SCALAR_OPTIONS = tuple(SCALAR_TYPES)
+_FIELDS = {field[0]: field[1] for field in _abi.Op._fields_}
 
-_FLAGGED = ("q_start", "k_start", "window_left", "window_right", "scale")
+# The options of the forward and backward passes, each with its type in a PyTorch schema.
+OPTION_TYPES = {name: _SCHEMA_TYPES[_FIELDS[name]] for name in Options.__annotations__}
+TENSOR_OPTIONS = tuple(name for name, kind in OPTION_TYPES.items() if kind == "Tensor")
+SCALAR_OPTIONS = tuple(name for name, kind in OPTION_TYPES.items() if kind != "Tensor")
+
 _RESULTS = ("out", "lse", "stats")
 _WRITTEN = {
     "forward": _RESULTS,
@@ -80,7 +71,7 @@ def _set_scalar(op: _abi.Op, name: str, value: Any) -> None:
     elif name in ("seed", "seed_offset") and isinstance(value, int):
         value %= 1 << 64
     _abi.assign(op, name, value)
-    if name in _FLAGGED:
+    if "has_" + name in _FIELDS:
         setattr(op, "has_" + name, True)
 
 
