@@ -36,12 +36,12 @@ def _unflatten(names: Sequence[str], arguments: Sequence[Any]) -> tuple[Tensors,
     return given(names, arguments[: len(names)]), given(SCALAR_OPTIONS, arguments[len(names) :])
 
 
-def _forward_results(tensors: Tensors, scalars: Scalars) -> Tensors:
-    return {
-        "out": _results.new_out(tensors),
-        "lse": _results.new_lse("q", tensors["q"], scalars),
-        "stats": _results.new_lse("q", tensors["q"], scalars, 2),
-    }
+def _forward_results(tensors: Tensors, scalars: Scalars, with_lse: bool = True) -> Tensors:
+    results = {"out": _results.new_out(tensors)}
+    if with_lse:
+        results["lse"] = _results.new_lse("q", tensors["q"], scalars)
+    results["stats"] = _results.new_lse("q", tensors["q"], scalars, 2)
+    return results
 
 
 def _forward_fake(*arguments: Any) -> tuple[torch.Tensor, ...]:
@@ -90,24 +90,32 @@ def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Tensor]) -> No
     ctx.mark_non_differentiable(lse, stats)
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(out, stats, *inputs[: len(_FORWARD)])
-    ctx.scalars = inputs[len(_FORWARD) :]
+    ctx.scalars = given(SCALAR_OPTIONS, inputs[len(_FORWARD) :])
+
+
+def input_gradients(
+    names: Sequence[str], needs: Sequence[bool], values: Sequence[Any], scalars: Scalars
+) -> list[torch.Tensor | None]:
+    """The gradient of each named input that needs one. `values` are dout, out, stats and those inputs."""
+    wanted, dout = dict(zip(names, needs, strict=False)), values[0]
+    if wanted.get("alibi"):
+        raise NotImplementedError("alibi: attnd has no gradient for the slopes; detach them")
+    if dout is None:
+        return [None] * len(names)
+    tensors = given(("dout", "out", "stats", *names), values)
+    with_dbias = wanted.get("bias", False)
+    # With is_grads_batched, dout stands for several tensors and has no memory of its own.
+    if _are_real(tensors) and not _are_recorded(tensors) and torch._C._has_storage(dout):
+        gradients = run_backward(with_dbias, tensors, scalars)
+    else:
+        op = _TransformedBackward.apply if _is_transformed() else torch.ops.attnd.backward.default
+        gradients = given(_GRADIENTS, op(with_dbias, *_flatten(_BACKWARD, tensors, scalars)))
+    return [gradients.get("d" + name) if wanted.get(name) else None for name in names]
 
 
 def _differentiate(ctx: Any, dout: torch.Tensor | None, *_: Any) -> tuple[torch.Tensor | None, ...]:
-    wanted = dict(zip(_FORWARD, ctx.needs_input_grad, strict=False))
-    if wanted["alibi"]:
-        raise NotImplementedError("alibi: attnd has no gradient for the slopes; detach them")
-    gradients: Tensors = {}
-    if dout is not None:
-        arguments = (dout, *ctx.saved_tensors, *ctx.scalars)
-        tensors, scalars = _unflatten(_BACKWARD, arguments)
-        # With is_grads_batched, dout stands for several tensors and has no memory of its own.
-        if _are_real(tensors) and not _are_recorded(tensors) and torch._C._has_storage(dout):
-            gradients = run_backward(wanted["bias"], tensors, scalars)
-        else:
-            op = _TransformedBackward.apply if _is_transformed() else torch.ops.attnd.backward.default
-            gradients = given(_GRADIENTS, op(wanted["bias"], *arguments))
-    return (*(gradients.get("d" + name) if wanted[name] else None for name in _FORWARD), *_NO_GRADIENTS)
+    values = (dout, *ctx.saved_tensors)
+    return (*input_gradients(_FORWARD, ctx.needs_input_grad, values, ctx.scalars), *_NO_GRADIENTS)
 
 
 def _refuse_second_derivative(*_: Any, **__: Any) -> None:
@@ -143,15 +151,24 @@ torch.library.register_autograd("attnd::backward", _refuse_second_derivative)
 
 
 class _Recorded(torch.autograd.Function):
-    """attnd::forward for autograd alone."""
+    """attnd::forward for autograd alone. Each argument costs time, so `inputs` are just `tensors`' values."""
 
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> tuple[torch.Tensor, ...]:
-        results = _forward_kernel(*arguments)
-        _save(ctx, arguments, results)
-        return results
+    def forward(ctx: Any, tensors: Tensors, scalars: Scalars, with_lse: bool, *inputs: Any) -> Any:
+        results = _forward_results(tensors, scalars, with_lse)
+        run("forward", tensors | results, scalars)
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(results["out"], results["stats"], *inputs)
+        ctx.names, ctx.scalars = tuple(tensors), scalars
+        if not with_lse:
+            return results["out"]
+        ctx.mark_non_differentiable(results["lse"])
+        return results["out"], results["lse"]
 
-    backward = staticmethod(_differentiate)
+    @staticmethod
+    def backward(ctx: Any, dout: torch.Tensor | None, *_: Any) -> tuple[torch.Tensor | None, ...]:
+        values = (dout, *ctx.saved_tensors)
+        return None, None, None, *input_gradients(ctx.names, ctx.needs_input_grad[3:], values, ctx.scalars)
 
 
 class _Transformed(torch.autograd.Function):
@@ -217,7 +234,7 @@ def _are_real(tensors: Tensors) -> bool:
 
 
 def _are_recorded(tensors: Tensors) -> bool:
-    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors.values())
+    return torch.is_grad_enabled() and bool(torch._C._any_requires_grad(*tensors.values()))
 
 
 def autocast(tensors: Tensors) -> None:
@@ -236,10 +253,14 @@ def autocast(tensors: Tensors) -> None:
             tensors[name] = tensor.to(dtype)
 
 
+def new_rng_state(like: torch.Tensor) -> torch.Tensor:
+    """A seed from the device's generator. As a tensor, it is new in each replay of a graph."""
+    return torch.randint(2**62, (2,), device=like.device)
+
+
 def draw_rng_state(tensors: Tensors, scalars: Scalars) -> None:
-    """Seeds dropout from the device's generator. As a tensor, the seed is new in each replay of a graph."""
     if "seed" not in scalars and "rng_state" not in tensors:
-        tensors["rng_state"] = torch.randint(2**62, (2,), device=tensors["q"].device)
+        tensors["rng_state"] = new_rng_state(tensors["q"])
 
 
 def _append_apart(tensors: Tensors, scalars: Scalars) -> None:
@@ -257,6 +278,13 @@ def _append_apart(tensors: Tensors, scalars: Scalars) -> None:
     else:
         added = tensors["k_new"].shape[2 if scalars.get("layout") == "bhsd" else 1]
     tensors["k_lengths"] = tensors["k_lengths"] + added
+    del tensors["k_new"], tensors["v_new"]
+
+
+def _expect_tensors(tensors: Tensors) -> None:
+    for name, tensor in tensors.items():
+        if not isinstance(tensor, torch.Tensor):
+            raise TypeError(f"{name}: is a {type(tensor).__name__} but q is a PyTorch tensor")
 
 
 def forward(
@@ -282,13 +310,14 @@ def forward(
         run("forward", tensors, scalars)
         return out, tensors.get("lse")
 
-    for name, tensor in tensors.items():
-        if not isinstance(tensor, torch.Tensor):
-            raise TypeError(f"{name}: is a {type(tensor).__name__} but q is a PyTorch tensor")
+    if not are_real:
+        _expect_tensors(tensors)
     if "k_new" in tensors or "v_new" in tensors:
         _append_apart(tensors, scalars)
-    op = torch.ops.attnd.forward.default
-    if are_real or _is_transformed():
-        op = _Recorded.apply if are_real else _Transformed.apply
-    result, lse, _ = op(*_flatten(_FORWARD, tensors, scalars))
+    if are_real:
+        results = _Recorded.apply(tensors, scalars, with_lse, *tensors.values())  # type: ignore[no-untyped-call]
+        result, lse = results if with_lse else (results, None)
+    else:
+        op = _Transformed.apply if _is_transformed() else torch.ops.attnd.forward.default
+        result, lse, _ = op(*_flatten(_FORWARD, tensors, scalars))
     return result if out is None else out.copy_(result), lse

@@ -8,6 +8,7 @@ import ctypes
 import functools
 import os
 import threading
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -36,31 +37,50 @@ def _open(index: int) -> int:
 
 
 class Plan:
-    """An op that can be launched again after setting the `data` of its `tensors`."""
+    """An op that can be launched again on other tensors with the same shapes, strides and alignment."""
 
     def __init__(self, kind: str, tensors: Tensors, scalars: Scalars) -> None:
         _array.expect_together(tensors)
         views = {name: _array.view(name, tensor) for name, tensor in tensors.items()}
         described = {name: view.describe(data=view.address) for name, view in views.items()}
-        self.tensors = tuple(described.values())
+        self.scalars, self.shapes = dict(scalars), [view.shape for view in views.values()]
+        self._tensors = tuple(described.values())
         # A key holds a tensor by its identity, whatever becomes of its value.
         self.is_reusable = not any(isinstance(value, torch.Tensor) for value in scalars.values())
         self._op, self._failure = _op.encode(kind, described, scalars), _abi.Failure()
         self._op_address, self._failure_address = ctypes.addressof(self._op), ctypes.addressof(self._failure)
         self._index = next(iter(tensors.values())).get_device()
         self._direct, self._launch = _open(self._index), _abi.direct().attnd_direct_launch
-        workspace_bytes = ctypes.c_uint64()
-        _abi.call(_abi.direct().attnd_direct_plan, self._direct, self._op, workspace_bytes)
-        self._workspace_bytes = workspace_bytes.value
+        self._size_workspace()
 
-    def launch(self) -> None:
+    def _size_workspace(self) -> None:
+        size = ctypes.c_uint64()
+        if _abi.direct().attnd_direct_plan(self._direct, self._op, size, self._failure):
+            raise self._failure.exception()
+        self._workspace_bytes = size.value
+
+    def resize(self, tensors: Tensors) -> bool:
+        """Describes these in place of the op's first tensors, unless a rank differs."""
+        for index, x in enumerate(tensors.values()):
+            described, shape = self._tensors[index], x.shape
+            rank = len(shape)
+            if rank != described.rank:
+                return False
+            described.shape[:rank] = self.shapes[index] = shape
+            described.strides[:rank], described.data = x.stride(), x.data_ptr()
+        self._size_workspace()
+        return True
+
+    def launch(self, addresses: Sequence[int]) -> None:
         """The workspace comes from PyTorch's allocator, without the cost of a tensor. The allocator works on
         the current GPU, and reuses the memory only for later work on the same stream."""
         cuda: Any = torch._C
         size = self._workspace_bytes
         if size and cuda._cuda_getDevice() != self._index:
             with torch.cuda.device(self._index):
-                return self.launch()
+                return self.launch(addresses)
+        for described, address in zip(self._tensors, addresses):  # noqa: B905
+            described.data = address
         stream = cuda._cuda_getCurrentRawStream(self._index)
         workspace = size and cuda._cuda_cudaCachingAllocator_raw_alloc(size, stream)
         try:
@@ -76,10 +96,12 @@ class _Thread(threading.local):
 
     def __init__(self) -> None:
         self.plans: dict[tuple[Any, ...], Plan] = {}
+        self.latest_sizes: dict[tuple[Any, ...], tuple[Any, ...]] = {}
 
     def remember(self, key: tuple[Any, ...], plan: Plan) -> Plan:
         if len(self.plans) >= _MOST_PLANS:
             self.plans.clear()
+            self.latest_sizes.clear()
         if plan.is_reusable:
             self.plans[key] = plan
         return plan
@@ -100,6 +122,4 @@ def launch(kind: str, tensors: Tensors, scalars: Scalars) -> None:
         raise
     key = tuple(facts)
     plan = thread.plans.get(key) or thread.remember(key, Plan(kind, tensors, scalars))
-    for described, address in zip(plan.tensors, addresses):  # noqa: B905
-        described.data = address
-    plan.launch()
+    plan.launch(addresses)

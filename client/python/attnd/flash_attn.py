@@ -113,7 +113,7 @@ def flash_attn_func(
 ) -> Any:
     """Returns out, or with `return_attn_probs` (out, softmax_lse, S_dmask), where S_dmask has only signs."""
     if not dropout_p and alibi_slopes is None and not return_attn_probs:
-        out = _shortcut.attend(q, k, v, _translate, softmax_scale, causal, tuple(window_size), softcap)
+        out = _shortcut.attend(q, k, v, None, _translate, softmax_scale, causal, tuple(window_size), softcap)
         if out is not None:
             return out
     scalars = _scalars(softmax_scale, causal, window_size, softcap)

@@ -84,17 +84,19 @@ def _are_regular(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) ->
     )
 
 
-def _scalars(is_causal: bool, scale: float | None) -> Scalars:
-    scalars: Scalars = {"layout": "bhsd", "align": "top-left", "causal": is_causal}
+def _scalars(align: str, is_causal: bool, scale: float | None, dropout_p: float) -> Scalars:
+    scalars: Scalars = {"layout": "bhsd", "align": align, "causal": is_causal}
     if scale is not None:
         scalars["scale"] = scale
+    if dropout_p:
+        scalars["dropout"] = dropout_p
     return scalars
 
 
 def _translate(
-    query: Tensor, key: Tensor, value: Tensor, is_causal: bool, scale: float | None, enable_gqa: bool
+    query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool, *arguments: Any
 ) -> Scalars | None:
-    return _scalars(is_causal, scale) if _are_regular(query, key, value, enable_gqa) else None
+    return _scalars(*arguments) if _are_regular(query, key, value, enable_gqa) else None
 
 
 def scaled_dot_product_attention(
@@ -111,26 +113,24 @@ def scaled_dot_product_attention(
 
     A mask may be combined with `is_causal`. A row that sees no key gives zeros.
     """
-    if attn_mask is None and not dropout_p:
-        out = _shortcut.attend(query, key, value, _translate, is_causal, scale, enable_gqa)
-        if out is not None:
-            return out
-
-    scalars, leading = _scalars(is_causal, scale), None
-    if attn_mask is not None and _is_causal_bias(attn_mask):
-        is_lower = attn_mask.variant.name == "LOWER_RIGHT"  # type: ignore[attr-defined]
-        scalars.update(causal=True, align="bottom-right" if is_lower else "top-left")
-        attn_mask = None
     if dropout_p == 1:
-        value = value * 0
-    elif dropout_p:
-        scalars["dropout"] = dropout_p
+        value, dropout_p = value * 0, 0.0
+    align, leading, others = "top-left", None, {}
+    if attn_mask is not None and _is_causal_bias(attn_mask):
+        align = "bottom-right" if attn_mask.variant.name == "LOWER_RIGHT" else align  # type: ignore[attr-defined]
+        attn_mask, is_causal = None, True
+    if attn_mask is not None:
+        others["mask" if attn_mask.dtype == torch.bool else "bias"] = attn_mask
+    if dropout_p:
+        others["rng_state"] = _autograd.new_rng_state(query)
+    arguments = align, is_causal, scale, dropout_p
+    if (out := _shortcut.attend(query, key, value, others, _translate, enable_gqa, *arguments)) is not None:
+        return out
+
     if not _are_regular(query, key, value, enable_gqa):
         query, key, value, attn_mask, leading = _to_four_axes(query, key, value, attn_mask, enable_gqa)
-    tensors = {"q": query, "k": key, "v": value}
-    if attn_mask is not None:
-        tensors["mask" if attn_mask.dtype == torch.bool else "bias"] = attn_mask
-    out, _ = _autograd.forward(tensors, scalars)
+        others |= {name: attn_mask for name in ("mask", "bias") if name in others}
+    out, _ = _autograd.forward({"q": query, "k": key, "v": value} | others, _scalars(*arguments))
     return out if leading is None else out.reshape(*leading, *out.shape[-2:])
 
 
