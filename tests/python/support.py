@@ -109,5 +109,17 @@ def randn(*shapes, dtype=torch.bfloat16):
     return [torch.randn(shape, dtype=dtype) for shape in shapes]
 
 
+def tiny_decoder(kind, implementation="attnd", **settings):
+    """Random weights, the same for each implementation of attention."""
+    import transformers
+
+    sizes = {"vocab_size": 99, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16, "initializer_range": 0.2}
+    sizes |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
+    config = transformers.AutoConfig.for_model(kind, **sizes | settings)
+    torch.manual_seed(0)
+    return transformers.AutoModelForCausalLM.from_config(config, attn_implementation=implementation).eval()
+
+
 def int32(*values):
     return torch.tensor(values, dtype=torch.int32)

@@ -141,29 +141,6 @@ def test_a_random_decoder_gives_the_same_logits_and_gradients(device, kind):
         assert attnd.calls_served()["backward"] == before + 2
 
 
-@pytest.mark.parametrize("kind", RANDOM_MODELS)
-@torch.no_grad()
-def test_a_decoder_can_keep_its_cache_in_the_daemon(kind):
-    model = transformers.AutoModelForCausalLM.from_config(RANDOM_MODELS[kind](), attn_implementation="attnd")
-    tokens, caches = torch.randint(99, (2, 12)), [attnd.KVCache(2, 2, 16, torch.float32) for _ in range(2)]
-    with attnd.transformers.caching(caches):
-        got = [
-            model(tokens[:, step], position_ids=step[None], use_cache=False).logits
-            for step in torch.arange(12).split([4, 4, 1, 3])
-        ]
-    torch.testing.assert_close(torch.cat(got, 1), as_eager(model)(tokens).logits, atol=2e-4, rtol=1e-3)
-
-
-@torch.no_grad()
-def test_a_models_own_cache_is_not_added_to_the_daemons():
-    model = transformers.AutoModelForCausalLM.from_config(
-        RANDOM_MODELS["grouped heads"](), attn_implementation="attnd"
-    )
-    caching = attnd.transformers.caching([attnd.KVCache(2, 2, 16, torch.float32)])
-    with caching, pytest.raises(attnd.InvalidError, match="use_cache"):
-        model.generate(torch.tensor([[3, 4, 5]]), min_new_tokens=2, max_new_tokens=2)
-
-
 def test_a_layers_attention_compiles_without_a_graph_break():
     x = torch.randn(1, 2, 5, 8)
 

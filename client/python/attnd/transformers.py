@@ -2,54 +2,110 @@
 
 from __future__ import annotations
 
-import contextlib
-import threading
 import warnings
-from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.masking_utils import AttentionMaskInterface, sdpa_mask
+from transformers.masking_utils import AttentionMaskInterface
 from transformers.modeling_utils import AttentionInterface, PreTrainedModel
 
-from . import InvalidError, KVCache, Options, attention, cached_attention
+from . import _autograd, _caching, _shortcut
+from ._caching import caching
+from ._error import InvalidError
+from ._lazy_mask import LazyMask, is_as_described
+from ._model_masks import make_cached_mask, make_mask
+from ._op import Scalars, Tensors
 
 __all__ = ["attention_forward", "caching"]
 
 # Arguments of some models that change the result, and that attnd has no option for.
 _REFUSED = ("head_mask", "block_indices", "sinks")
 
-# By thread. An argument of the model's would not do, since many models drop those that they do not know. Nor
-# would a threading.local, which PyTorch 2.4 cannot compile.
-_caches: dict[int, Sequence[KVCache]] = {}
+
+def _translate(query: Tensor, key: Tensor, _value: Tensor, *scalars: tuple[str, Any]) -> Scalars | None:
+    return dict(scalars) if query.shape[0] == key.shape[0] else None
 
 
-@contextlib.contextmanager
-def caching(caches: Sequence[KVCache]) -> Iterator[None]:
-    """While this is open, a decoder that this thread calls keeps its keys and values in the daemon.
-
-    There is a cache for each row of the batch. Call the model with `position_ids` and `use_cache=False`.
-    """
-    thread = threading.get_ident()
-    if thread in _caches:
-        raise InvalidError("caching: is open already in this thread")
-    _caches[thread] = caches
-    try:
-        yield
-    finally:
-        del _caches[thread]
+def _fits(mask: LazyMask, query: Tensor, key: Tensor, has_bias: bool) -> bool:
+    """Whether the mask's options can stand for it in this layer. A bias is not indexed by document."""
+    return (
+        mask.shape == (key.shape[0], 1, query.shape[2], key.shape[2])
+        and is_as_described(mask)
+        and (mask.cu_seqlens is None or (not has_bias and query.shape[0] == key.shape[0]))
+    )
 
 
-def _masks(query: Tensor, key: Tensor, mask: Tensor | None, bias: Tensor | None) -> Options:
-    if mask is not None:
-        if mask.ndim != 4:
-            raise InvalidError(f"attention_mask: has {mask.ndim} axes; attnd needs a model that makes 4")
-        mask = mask[..., : key.shape[2]]
-        if mask.dtype != torch.bool:
-            bias = mask if bias is None else bias + mask
-            mask = None
-    return {"mask": mask, "bias": bias if bias is None or bias.dtype == query.dtype else bias.float()}
+def _add_mask(tensors: Tensors, mask: Tensor, keys: int) -> None:
+    if isinstance(mask, LazyMask):
+        mask = mask.view(mask.shape)
+    if mask.ndim != 4:
+        raise InvalidError(f"attention_mask: has {mask.ndim} axes; attnd needs a model that makes 4")
+    if mask.shape[3] > keys:
+        mask = mask[..., :keys]
+    if mask.dtype == torch.bool:
+        tensors["mask"] = mask
+    else:
+        tensors["bias"] = tensors["bias"] + mask if "bias" in tensors else mask
+
+
+def _attend_packed(q: Tensor, k: Tensor, v: Tensor, tensors: Tensors, scalars: Scalars) -> Tensor:
+    rows = {name: x.transpose(1, 2).flatten(0, 1) for name, x in (("q", q), ("k", k), ("v", v))}
+    out, _ = _autograd.forward(rows | tensors, scalars | {"layout": "bshd"})
+    return out.contiguous().view(q.shape[0], q.shape[2], *out.shape[1:])
+
+
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool, tensors: Tensors, scalars: Scalars
+) -> Tensor:
+    if mask is None:
+        # There is no mask where a top-left causal one will do, or where every query sees every key.
+        if is_causal and q.shape[2] > 1:
+            scalars["causal"], scalars["align"] = True, "top-left"
+    elif type(mask) is LazyMask and _fits(mask, q, k, "bias" in tensors):
+        scalars.update(mask.options)
+        if mask.cu_seqlens is not None:
+            tensors["cu_seqlens_q"] = tensors["cu_seqlens_k"] = mask.cu_seqlens
+            return _attend_packed(q, k, v, tensors, scalars)
+        if mask.padding is not None:
+            tensors["mask"] = mask.padding
+    else:
+        _add_mask(tensors, mask, k.shape[2])
+    if "bias" in tensors and tensors["bias"].dtype != q.dtype:
+        tensors["bias"] = tensors["bias"].float()
+
+    out = None
+    if not torch.compiler.is_compiling():
+        out = _shortcut.attend(q, k, v, tensors, _translate, *scalars.items())
+    if out is None:
+        if q.shape[0] != k.shape[0]:
+            batch = max(q.shape[0], k.shape[0])
+            q, k, v = (x.expand(batch, -1, -1, -1) for x in (q, k, v))
+        out, _ = _autograd.forward({"q": q, "k": k, "v": v} | tensors, scalars)
+    return out.transpose(1, 2).contiguous()
+
+
+@torch.compiler.disable
+def _attend_cached(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool, tensors: Tensors, scalars: Scalars
+) -> Tensor:
+    if not _caching.takes_attention():
+        return _attend(q, k, v, mask, is_causal, tensors, scalars)
+    if not is_causal:
+        raise InvalidError(
+            "caching: the model's attention is not causal, so new tokens would change old keys"
+        )
+    if mask is None:
+        scalars["causal"] = True
+    elif isinstance(mask, LazyMask) and is_as_described(mask) and mask.is_window():
+        scalars.update(mask.options)
+    elif mask.dtype == torch.bool:
+        tensors["mask"] = mask.view(mask.shape)
+    else:
+        raise InvalidError("caching: the model makes a mask of its own, which may depend on the cached keys")
+    if "bias" in tensors:
+        tensors["bias"] = tensors["bias"].float()
+    return _caching.attend(q, k, v, tensors, scalars).transpose(1, 2).contiguous()
 
 
 def attention_forward(
@@ -73,44 +129,36 @@ def attention_forward(
     if others.get("output_attentions"):
         warnings.warn('attnd makes no attention weights; use attn_implementation="eager"', stacklevel=2)
 
-    sinks = None if s_aux is None else s_aux.float()
-    options: Options = {
-        "layout": "bhsd",
-        "scale": scaling,
-        "softcap": softcap,
-        "dropout": dropout,
-        "sinks": sinks,
-    }
-    caches = _caches.get(threading.get_ident()) if _caches else None
-    if caches is not None:
-        if attention_mask is not None or key.shape[2] != query.shape[2]:
-            raise InvalidError(
-                "caching: cannot be combined with use_cache, padding, or a chunk as long as the window"
-            )
-        window = others.get("sliding_window")
-        options.update({"causal": True, "window_left": window - 1 if window else None, "bias": position_bias})
-        out = cached_attention(caches, module.layer_idx, query, key, value, **options)
-    else:
-        # sdpa_mask() makes none where a top-left causal mask will do, or where one query sees every key.
-        if is_causal is None:
-            is_causal = getattr(module, "is_causal", True)
-        causal = bool(is_causal and attention_mask is None and query.shape[2] > 1)
-        options.update({"causal": causal, "align": "top-left"})
-        options.update(_masks(query, key, attention_mask, position_bias))
-        if query.shape[0] != key.shape[0]:
-            batch = max(query.shape[0], key.shape[0])
-            query, key, value = (x.expand(batch, -1, -1, -1) for x in (query, key, value))
-        # Without the options that are unused, a plain layer's call is the quickest kind.
-        used: Any = {name: x for name, x in options.items() if x is not None and (name != "dropout" or x)}
-        out = attention(query, key, value, **used)
-    return out.transpose(1, 2).contiguous(), None
+    tensors: Tensors = {}
+    scalars: Scalars = {"layout": "bhsd"}
+    if scaling is not None:
+        scalars["scale"] = scaling
+    if softcap is not None:
+        scalars["softcap"] = softcap
+    if dropout:
+        scalars["dropout"], tensors["rng_state"] = dropout, _autograd.new_rng_state(query)
+    if s_aux is not None:
+        tensors["sinks"] = s_aux.float()
+    if position_bias is not None:
+        tensors["bias"] = position_bias
+    if is_causal is None:
+        is_causal = getattr(module, "is_causal", True)
+    if _caching.open_caches and _caching.is_open():
+        return _attend_cached(query, key, value, attention_mask, is_causal, tensors, scalars), None
+    return _attend(query, key, value, attention_mask, is_causal, tensors, scalars), None
 
 
-def _make_mask(*arguments: Any, config: Any = None, **named: Any) -> Tensor | None:
-    # Layers that borrow another's keys may keep only the last queries, and only a mask can place those.
-    if getattr(config, "num_kv_shared_layers", 0):
-        named["allow_is_causal_skip"] = False
-    return sdpa_mask(*arguments, config=config, **named)
+def _make_mask(*arguments: Any, **request: Any) -> Tensor | None:
+    if _caching.open_caches and _caching.is_open():
+        return make_cached_mask(*arguments, **request)
+    return make_mask(*arguments, **request)
+
+
+def _call_model(self: Any, *arguments: Any, **named: Any) -> Any:
+    run = super(PreTrainedModel, self).__call__
+    if _caching.open_caches and _caching.is_open():
+        return _caching.call_model(self, run, arguments, named)
+    return run(*arguments, **named)
 
 
 _choose_implementation = PreTrainedModel.get_correct_attn_implementation
@@ -130,4 +178,5 @@ def _refuse_unfit_model(self: Any, *arguments: Any, **named: Any) -> str:
 
 AttentionInterface.register("attnd", attention_forward)
 AttentionMaskInterface.register("attnd", _make_mask)
+PreTrainedModel.__call__ = _call_model  # type: ignore[assignment]
 PreTrainedModel.get_correct_attn_implementation = _refuse_unfit_model  # type: ignore[method-assign]
