@@ -174,7 +174,8 @@ static attnd_status bench_run(int argc, char **argv, attnd_error *error)
     json_auto_t *figures = json_object();
     if (!figures)
         return error_no_memory(error);
-    TRY(measure->clients ? measure_crowd(measure, figures, error) : measure_alone(measure, figures, error));
+    TRY(measure->clients ? measure_together(measure, figures, error)
+                         : measure_alone(measure, figures, error));
     progress_clear();
     add_rates(measure, figures);
     if (bench.json) {

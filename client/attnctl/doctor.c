@@ -1,4 +1,4 @@
-#include "client/attnctl/doctor/exam.h"
+#include "client/attnctl/doctor/check.h"
 #include "client/attnctl/flags.h"
 #include "proto/op/error.h"
 
@@ -9,17 +9,17 @@ enum {
 
 static error_t parse_flag(int key, char *text, struct argp_state *state)
 {
-    struct exam *exam = state->input;
+    struct check *check = state->input;
 
     switch (key) {
     case ARGP_KEY_INIT:
-        state->child_inputs[0] = &exam->connection;
+        state->child_inputs[0] = &check->connection;
         return 0;
     case FLAG_HIP_LIBRARY:
-        exam->hip_library = text;
+        check->hip_library = text;
         return 0;
     case FLAG_ROOT:
-        exam->root = text;
+        check->root = text;
         return 0;
     default:
         return ARGP_ERR_UNKNOWN;
@@ -45,16 +45,16 @@ static const struct argp flags = {
 
 static attnd_status doctor_run(int argc, char **argv, attnd_error *error)
 {
-    struct exam exam = {.root = ""};
+    struct check check = {.root = ""};
 
-    argp_parse(&flags, argc, argv, 0, NULL, &exam);
-    exam_amd(&exam);
-    exam_nvidia(&exam);
-    exam_environment(&exam);
-    exam_daemon(&exam);
-    if (exam.problems)
-        return error_set(error, ATTND_SYSTEM, "found %u problem%s", exam.problems,
-                         exam.problems > 1 ? "s" : "");
+    argp_parse(&flags, argc, argv, 0, NULL, &check);
+    check_amd(&check);
+    check_nvidia(&check);
+    check_environment(&check);
+    check_daemon(&check);
+    if (check.problems)
+        return error_set(error, ATTND_SYSTEM, "found %u problem%s", check.problems,
+                         check.problems > 1 ? "s" : "");
     return ATTND_OK;
 }
 

@@ -17,7 +17,7 @@
 #define MIN_RUNS 3
 
 /* What one process saw while it repeated the op. */
-struct lap {
+struct timing {
     attnd_error error;
     attnd_device device;
     uint64_t start, end, batched;
@@ -26,17 +26,17 @@ struct lap {
 };
 
 /* Shared with the child processes. */
-struct crowd {
+struct children {
     atomic_bool abandoned;
-    struct lap laps[];
+    struct timing timings[];
 };
 
-static bool goes_on(const struct samples *samples, uint64_t start, uint64_t duration_ns, const char *task)
+static bool goes_on(const struct samples *samples, uint64_t start, uint64_t duration_ns, const char *activity)
 {
     uint64_t elapsed = clock_ns() - start;
 
-    if (task)
-        progress_show(task, (double)elapsed / (double)duration_ns);
+    if (activity)
+        progress_show(activity, (double)elapsed / (double)duration_ns);
     return elapsed < duration_ns || samples->count < MIN_RUNS;
 }
 
@@ -63,7 +63,7 @@ static attnd_status time_device(const struct workload *workload, uint64_t durati
     return ATTND_OK;
 }
 
-/* The two take turns, so that whatever else the machine does falls on both. */
+/* The two alternate, so that other load on the machine affects both alike. */
 static attnd_status time_ping(const struct workload *workload, uint64_t duration_ns, json_t *figures,
                               attnd_error *error)
 {
@@ -87,46 +87,48 @@ static attnd_status time_ping(const struct workload *workload, uint64_t duration
 }
 
 /* With no prepared op, it goes over the socket. */
-static attnd_status lap_run(struct lap *lap, const struct workload *workload, attnd_prepared *prepared,
-                            uint64_t duration_ns, const char *task, attnd_error *error)
+static attnd_status timing_run(struct timing *timing, const struct workload *workload,
+                               attnd_prepared *prepared, uint64_t duration_ns, const char *activity,
+                               attnd_error *error)
 {
     attnd_result result = {.size = sizeof result};
 
-    lap->device = workload->device;
-    for (lap->start = clock_ns(); goes_on(&lap->round_trips, lap->start, duration_ns, task);) {
+    timing->device = workload->device;
+    for (timing->start = clock_ns(); goes_on(&timing->round_trips, timing->start, duration_ns, activity);) {
         uint64_t sent = clock_ns();
 
         TRY(prepared ? attnd_prepared_run(prepared, &result, error)
                      : attnd_run(workload->client, &workload->op, &result, error));
-        lap->end = clock_ns();
-        lap->batched += result.batch;
-        samples_add(&lap->round_trips, lap->end - sent);
+        timing->end = clock_ns();
+        timing->batched += result.batch;
+        samples_add(&timing->round_trips, timing->end - sent);
     }
-    lap->finished = true;
+    timing->finished = true;
     return ATTND_OK;
 }
 
-static attnd_status laps_summarise(const struct lap *laps, size_t count, json_t *figures, attnd_error *error)
+static attnd_status timings_summarise(const struct timing *timings, size_t count, json_t *figures,
+                                      attnd_error *error)
 {
     uint64_t start = CLOCK_NEVER, end = 0, runs = 0, batched = 0;
     size_t kept = 0;
 
-    for (const struct lap *lap = laps; lap < laps + count; lap++)
-        kept += samples_kept(&lap->round_trips);
+    for (const struct timing *timing = timings; timing < timings + count; timing++)
+        kept += samples_kept(&timing->round_trips);
 
     AUTO_FREE float *us = calloc(kept + 1, sizeof *us);
     float *next = us;
     if (!us)
         return error_no_memory(error);
-    for (const struct lap *lap = laps; lap < laps + count; lap++) {
-        next = mempcpy(next, lap->round_trips.us, samples_kept(&lap->round_trips) * sizeof *us);
-        start = MIN(start, lap->start);
-        end = MAX(end, lap->end);
-        runs += lap->round_trips.count;
-        batched += lap->batched;
+    for (const struct timing *timing = timings; timing < timings + count; timing++) {
+        next = mempcpy(next, timing->round_trips.us, samples_kept(&timing->round_trips) * sizeof *us);
+        start = MIN(start, timing->start);
+        end = MAX(end, timing->end);
+        runs += timing->round_trips.count;
+        batched += timing->batched;
     }
-    json_object_set_new(figures, "device", json_string(laps->device.name));
-    json_object_set_new(figures, "model", json_string(laps->device.model));
+    json_object_set_new(figures, "device", json_string(timings->device.name));
+    json_object_set_new(figures, "model", json_string(timings->device.model));
     json_object_set_new(figures, "runs", json_integer((json_int_t)runs));
     json_object_set_new(figures, "round_trip_us", json_real(samples_quantile(us, kept, 0.5)));
     json_object_set_new(figures, "p99_us", json_real(samples_quantile(us, kept, 0.99)));
@@ -145,18 +147,18 @@ static attnd_status open_prepared(const struct measure *measure, struct workload
 attnd_status measure_alone(const struct measure *measure, json_t *figures, attnd_error *error)
 {
     CLEANUP(workload_close) struct workload workload = {0};
-    AUTO_FREE struct lap *lap = calloc(1, sizeof *lap);
+    AUTO_FREE struct timing *timing = calloc(1, sizeof *timing);
     attnd_prepared *prepared = NULL;
     uint64_t share_ns = measure->duration_ns / (measure->ping ? 3 : 2);
 
-    if (!lap)
+    if (!timing)
         return error_no_memory(error);
     TRY(open_prepared(measure, &workload, &prepared, error));
     TRY(time_device(&workload, share_ns, figures, error));
     if (measure->ping)
         TRY(time_ping(&workload, share_ns, figures, error));
-    TRY(lap_run(lap, &workload, prepared, share_ns, "timing round trips", error));
-    return laps_summarise(lap, 1, figures, error);
+    TRY(timing_run(timing, &workload, prepared, share_ns, "timing round trips", error));
+    return timings_summarise(timing, 1, figures, error);
 }
 
 static void await_hangup(int fd)
@@ -169,40 +171,42 @@ static void await_hangup(int fd)
 
 /* A child says that it is ready, and the parent that all may go, by closing its end of a pipe. One that dies
  * does the same, so nobody waits for ever. */
-static attnd_status child_run(const struct measure *measure, struct crowd *crowd, struct lap *lap, int ready,
-                              int go)
+static attnd_status child_run(const struct measure *measure, struct children *children, struct timing *timing,
+                              int ready, int go)
 {
     CLEANUP(workload_close) struct workload workload = {0};
     attnd_prepared *prepared = NULL;
-    attnd_status status = open_prepared(measure, &workload, &prepared, &lap->error);
+    attnd_status status = open_prepared(measure, &workload, &prepared, &timing->error);
 
     if (status != ATTND_OK)
-        crowd->abandoned = true;
+        children->abandoned = true;
     close(ready);
     await_hangup(go);
-    if (crowd->abandoned)
+    if (children->abandoned)
         return status;
-    return lap_run(lap, &workload, prepared, measure->duration_ns, NULL, &lap->error);
+    return timing_run(timing, &workload, prepared, measure->duration_ns, NULL, &timing->error);
 }
 
-static attnd_status crowd_start(const struct measure *measure, struct crowd *crowd, attnd_error *error)
+static attnd_status children_start(const struct measure *measure, struct children *children,
+                                   attnd_error *error)
 {
     int ready[2], go[2];
     attnd_status status = ATTND_OK;
 
     if (pipe2(ready, O_CLOEXEC) != 0 || pipe2(go, O_CLOEXEC) != 0)
         return error_from_errno(error, "cannot make a pipe");
-    for (unsigned i = 0; i < measure->clients && !crowd->abandoned; i++) {
+    for (unsigned i = 0; i < measure->clients && !children->abandoned; i++) {
         pid_t child = fork();
 
         if (child < 0) {
             status = error_from_errno(error, "cannot start client %u", i + 1);
-            crowd->abandoned = true;
+            children->abandoned = true;
         } else if (child == 0) {
             prctl(PR_SET_PDEATHSIG, SIGKILL);
             close(go[1]);
-            crowd->laps[i].error.size = sizeof(attnd_error);
-            crowd->laps[i].error.status = child_run(measure, crowd, &crowd->laps[i], ready[1], go[0]);
+            children->timings[i].error.size = sizeof(attnd_error);
+            children->timings[i].error.status =
+                child_run(measure, children, &children->timings[i], ready[1], go[0]);
             _exit(EXIT_SUCCESS);
         }
     }
@@ -214,39 +218,39 @@ static attnd_status crowd_start(const struct measure *measure, struct crowd *cro
     return status;
 }
 
-static attnd_status crowd_run(const struct measure *measure, struct crowd *crowd, json_t *figures,
-                              attnd_error *error)
+static attnd_status children_run(const struct measure *measure, struct children *children, json_t *figures,
+                                 attnd_error *error)
 {
-    attnd_status status = crowd_start(measure, crowd, error);
-    struct timespec nap = clock_timespec(20 * NS_PER_MS);
+    attnd_status status = children_start(measure, children, error);
+    struct timespec interval = clock_timespec(20 * NS_PER_MS);
     uint64_t start = clock_ns();
 
     for (pid_t child; (child = waitpid(-1, NULL, WNOHANG)) >= 0;) {
         progress_show("timing the clients", (double)(clock_ns() - start) / (double)measure->duration_ns);
         if (child == 0)
-            nanosleep(&nap, NULL);
+            nanosleep(&interval, NULL);
     }
     TRY(status);
     for (unsigned i = 0; i < measure->clients; i++)
-        if (crowd->laps[i].error.status != ATTND_OK)
-            return error_set(error, crowd->laps[i].error.status, "client %u: %s", i + 1,
-                             crowd->laps[i].error.message);
+        if (children->timings[i].error.status != ATTND_OK)
+            return error_set(error, children->timings[i].error.status, "client %u: %s", i + 1,
+                             children->timings[i].error.message);
     for (unsigned i = 0; i < measure->clients; i++)
-        if (!crowd->laps[i].finished)
+        if (!children->timings[i].finished)
             return error_set(error, ATTND_SYSTEM, "client %u was killed", i + 1);
-    return laps_summarise(crowd->laps, measure->clients, figures, error);
+    return timings_summarise(children->timings, measure->clients, figures, error);
 }
 
-attnd_status measure_crowd(const struct measure *measure, json_t *figures, attnd_error *error)
+attnd_status measure_together(const struct measure *measure, json_t *figures, attnd_error *error)
 {
-    size_t bytes = sizeof(struct crowd) + measure->clients * sizeof(struct lap);
-    struct crowd *crowd =
+    size_t bytes = sizeof(struct children) + measure->clients * sizeof(struct timing);
+    struct children *children =
         mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
 
-    if (crowd == MAP_FAILED)
+    if (children == MAP_FAILED)
         return error_from_errno(error, "cannot make room for %u clients' times", measure->clients);
 
-    attnd_status status = crowd_run(measure, crowd, figures, error);
-    munmap(crowd, bytes);
+    attnd_status status = children_run(measure, children, figures, error);
+    munmap(children, bytes);
     return status;
 }

@@ -19,4 +19,4 @@ struct measure {
 attnd_status measure_alone(const struct measure *measure, json_t *figures, attnd_error *error);
 
 /* From `clients` child processes at once. */
-attnd_status measure_crowd(const struct measure *measure, json_t *figures, attnd_error *error);
+attnd_status measure_together(const struct measure *measure, json_t *figures, attnd_error *error);

@@ -14,7 +14,7 @@ static struct {
     bool shown;
 } line;
 
-void progress_show(const char *task, double fraction)
+void progress_show(const char *activity, double fraction)
 {
     uint64_t now = clock_ns();
 
@@ -27,9 +27,9 @@ void progress_show(const char *task, double fraction)
     line.due = now + INTERVAL;
     line.shown = true;
     if (fraction < 0)
-        fprintf(stderr, "\r%s: %.1f s\033[K", task, (double)(now - line.started) / NS_PER_S);
+        fprintf(stderr, "\r%s: %.1f s\033[K", activity, (double)(now - line.started) / NS_PER_S);
     else
-        fprintf(stderr, "\r%s: %.0f%%\033[K", task, fraction < 1 ? 100 * fraction : 100);
+        fprintf(stderr, "\r%s: %.0f%%\033[K", activity, fraction < 1 ? 100 * fraction : 100);
 }
 
 void progress_clear(void)

@@ -2,8 +2,8 @@
 #pragma once
 
 /* A negative fraction is unknown: the line shows the time instead. Cheap enough to call in a loop. Nothing
- * shows for a task's first moments, so short ones print nothing. */
-void progress_show(const char *task, double fraction);
+ * shows for an activity's first moments, so short ones print nothing. */
+void progress_show(const char *activity, double fraction);
 
 /* Call before printing anything else. */
 void progress_clear(void);

@@ -4,7 +4,7 @@
 
 #include "base/cleanup.h"
 #include "client/attnctl/progress.h"
-#include "client/attnctl/task.h"
+#include "client/attnctl/submit_plan.h"
 #include "client/attnctl/text.h"
 #include "client/attnctl/timeout.h"
 #include "os/clock.h"
@@ -14,7 +14,7 @@
 
 struct submit {
     attnd_options connection;
-    struct task_options task;
+    struct plan_options options;
     char **paths;
     int path_count;
     const char *output_path;
@@ -40,7 +40,7 @@ static error_t parse_flag(int key, char *text, struct argp_state *state)
 
     switch (key) {
     case ARGP_KEY_INIT:
-        state->child_inputs[0] = &submit->task.flags;
+        state->child_inputs[0] = &submit->options.flags;
         state->child_inputs[1] = &submit->connection;
         return 0;
     case FLAG_OUTPUT:
@@ -58,13 +58,13 @@ static error_t parse_flag(int key, char *text, struct argp_state *state)
         submit->merge = true;
         return 0;
     case FLAG_SAVE_STATS:
-        submit->task.save_stats = true;
+        submit->options.save_stats = true;
         return 0;
     case FLAG_SAVE_DROPOUT_MASK:
-        submit->task.save_dropout_mask = true;
+        submit->options.save_dropout_mask = true;
         return 0;
     case FLAG_FP32_OUT:
-        submit->task.fp32_out = true;
+        submit->options.fp32_out = true;
         return 0;
     case FLAG_IGNORE_METADATA:
         submit->ignore_metadata = true;
@@ -76,7 +76,7 @@ static error_t parse_flag(int key, char *text, struct argp_state *state)
     case ARGP_KEY_SUCCESS:
         if (submit->merge && submit->path_count != 2)
             argp_error(state, "--merge takes two files");
-        if (submit->merge && submit->task.save_dropout_mask)
+        if (submit->merge && submit->options.save_dropout_mask)
             argp_error(state, "a merge has no dropout mask to save");
         if (submit->dry_run && (submit->check || submit->output_path))
             argp_error(state, "--dry-run computes nothing to check or to save");
@@ -150,22 +150,22 @@ static attnd_status make_smoke_inputs(struct inputs *inputs, attnd_layout layout
     return ATTND_OK;
 }
 
-static attnd_status plan(struct submit *submit, struct task *task, attnd_error *error)
+static attnd_status make_plan(struct submit *submit, struct submit_plan *plan, attnd_error *error)
 {
     for (int i = 0; i < submit->path_count; i++) {
         struct inputs *inputs = &submit->inputs[submit->merge ? i : 0];
 
         inputs->results = submit->merge;
         inputs->ignore_metadata = submit->ignore_metadata;
-        TRY(inputs_add(inputs, submit->paths[i], &submit->task.flags, error));
+        TRY(inputs_add(inputs, submit->paths[i], &submit->options.flags, error));
     }
     if (submit->merge)
-        return task_plan_merge(task, &submit->task, submit->inputs, error);
+        return plan_merge(plan, &submit->options, submit->inputs, error);
     if (submit->path_count == 0) {
         submit->check = true;
-        TRY(make_smoke_inputs(submit->inputs, submit->task.flags.op.layout, error));
+        TRY(make_smoke_inputs(submit->inputs, submit->options.flags.op.layout, error));
     }
-    return task_plan(task, &submit->task, submit->inputs, error);
+    return plan_attention(plan, &submit->options, submit->inputs, error);
 }
 
 static const char *kind_name(attnd_kind kind)
@@ -180,7 +180,7 @@ static const char *kind_name(attnd_kind kind)
     return names[kind];
 }
 
-/* Where to say how it went: not among the results. */
+/* The report must not mix with the results. */
 static FILE *report_stream(const struct submit *submit)
 {
     return submit->output_path && output_is_stdout(&submit->output) ? stderr : stdout;
@@ -228,26 +228,26 @@ static attnd_status check_op(const attnd_op *op, FILE *report, attnd_error *erro
     return status;
 }
 
-static attnd_status execute(const struct submit *submit, struct task *task, attnd_error *error)
+static attnd_status execute(const struct submit *submit, struct submit_plan *plan, attnd_error *error)
 {
     CLEANUP(cleanup_client) attnd_client *client = NULL;
     attnd_device device = {.size = sizeof device};
 
     TRY(attnd_connect(&submit->connection, &client, error));
     TRY(attnd_queue_device(client, NULL, &device, error));
-    for (unsigned i = 0; i < task->op_count; i++)
-        TRY(attnd_check(client, &task->ops[i], error));
+    for (unsigned i = 0; i < plan->op_count; i++)
+        TRY(attnd_check(client, &plan->ops[i], error));
     if (submit->dry_run) {
         printf("would run on %s (%s)\n", device.name, device.model);
         return ATTND_OK;
     }
-    TRY(task_load(task, client, error));
-    for (unsigned i = 0; i < task->op_count; i++) {
-        TRY(run_op(client, &task->ops[i], &device, report_stream(submit), error));
+    TRY(plan_load(plan, client, error));
+    for (unsigned i = 0; i < plan->op_count; i++) {
+        TRY(run_op(client, &plan->ops[i], &device, report_stream(submit), error));
         if (submit->check)
-            TRY(check_op(&task->ops[i], report_stream(submit), error));
+            TRY(check_op(&plan->ops[i], report_stream(submit), error));
     }
-    return submit->output_path ? task_save(task, &submit->output, error) : ATTND_OK;
+    return submit->output_path ? plan_save(plan, &submit->output, error) : ATTND_OK;
 }
 
 static void submit_clear(struct submit *submit)
@@ -260,13 +260,13 @@ static void submit_clear(struct submit *submit)
 static attnd_status submit_run(int argc, char **argv, attnd_error *error)
 {
     CLEANUP(submit_clear) struct submit submit = {0};
-    struct task task = {0};
+    struct submit_plan plan = {0};
 
     argp_parse(&flags, argc, argv, 0, NULL, &submit);
-    TRY(plan(&submit, &task, error));
+    TRY(make_plan(&submit, &plan, error));
     if (submit.output_path)
         TRY(output_open(&submit.output, submit.output_path, OUTPUT_BINARY, error));
-    return execute(&submit, &task, error);
+    return execute(&submit, &plan, error);
 }
 
 const struct command submit_command = {"submit", "Run attention on tensor files, or a smoke test",

@@ -1,7 +1,7 @@
 /* The daemon's last ops in the Trace Event format, which Perfetto opens.
  *
  * Each client is a process, with an op's wait and then its run. Each device is one too, with every client's
- * runs. A process's threads are lanes: ops on one may not overlap, so each takes the first that is free.
+ * runs. A process's threads are tracks: ops on one may not overlap, so each takes the first that is free.
  */
 #include <inttypes.h>
 #include <stdio.h>
@@ -23,11 +23,11 @@ struct trace {
 
 struct timeline {
     json_t *events;
-    json_t *processes; /* by title: {pid, lanes: when each is free} */
+    json_t *processes; /* by title: {pid, tracks: when each is free} */
     bool incomplete;   /* memory ran out */
 };
 
-struct lane {
+struct track {
     json_int_t pid, tid;
 };
 
@@ -75,7 +75,7 @@ static const json_t *timeline_process(struct timeline *timeline, const char *tit
 
     if (!json_object_get(timeline->processes, title)) {
         timeline->incomplete |= json_object_set_new(timeline->processes, title,
-                                                    json_pack("{s:I, s:[]}", "pid", pid, "lanes")) != 0;
+                                                    json_pack("{s:I, s:[]}", "pid", pid, "tracks")) != 0;
         timeline_add(timeline, json_pack("{s:s, s:s, s:I, s:{s:s}}", "ph", "M", "name", "process_name", "pid",
                                          pid, "args", "name", title));
     }
@@ -83,29 +83,30 @@ static const json_t *timeline_process(struct timeline *timeline, const char *tit
 }
 
 /* Spans must come in the order of their beginnings. */
-static struct lane timeline_reserve(struct timeline *timeline, const char *title, uint64_t begin,
-                                    uint64_t end)
+static struct track timeline_reserve(struct timeline *timeline, const char *title, uint64_t begin,
+                                     uint64_t end)
 {
     const json_t *process = timeline_process(timeline, title);
-    json_t *lanes = json_object_get(process, "lanes");
-    size_t lane = 0;
+    json_t *tracks = json_object_get(process, "tracks");
+    size_t track = 0;
 
-    while (lane < json_array_size(lanes) && (uint64_t)json_integer_value(json_array_get(lanes, lane)) > begin)
-        lane++;
-    if (lane == json_array_size(lanes))
-        timeline->incomplete |= json_array_append_new(lanes, json_integer(0)) != 0;
-    json_integer_set(json_array_get(lanes, lane), (json_int_t)end);
+    while (track < json_array_size(tracks) &&
+           (uint64_t)json_integer_value(json_array_get(tracks, track)) > begin)
+        track++;
+    if (track == json_array_size(tracks))
+        timeline->incomplete |= json_array_append_new(tracks, json_integer(0)) != 0;
+    json_integer_set(json_array_get(tracks, track), (json_int_t)end);
 
     /* A viewer takes a thread's number to be unique across processes. */
     json_int_t pid = (json_int_t)report_count(process, "pid");
-    return (struct lane){pid, pid * 100000 + (json_int_t)lane};
+    return (struct track){pid, pid * 100000 + (json_int_t)track};
 }
 
-static void timeline_slice(struct timeline *timeline, struct lane lane, const char *name, uint64_t begin,
+static void timeline_slice(struct timeline *timeline, struct track track, const char *name, uint64_t begin,
                            uint64_t end, const json_t *op)
 {
     timeline_add(timeline, json_pack("{s:s, s:s, s:I, s:I, s:f, s:f, s:O}", "ph", "X", "name", name, "pid",
-                                     lane.pid, "tid", lane.tid, "ts", (double)begin / NS_PER_US, "dur",
+                                     track.pid, "tid", track.tid, "ts", (double)begin / NS_PER_US, "dur",
                                      (double)(end - begin) / NS_PER_US, "args", op));
 }
 
@@ -118,22 +119,22 @@ static uint64_t start_of(const json_t *op)
 }
 
 /* An op that copied tensors to or from a card has its three phases as slices inside its own. The copies are
- * as long as the card measured, so any wait for a turn falls to the kernels. */
-static void timeline_run(struct timeline *timeline, struct lane lane, const json_t *op)
+ * as long as the card measured, so any wait for the card is counted with the kernels. */
+static void timeline_run(struct timeline *timeline, struct track track, const json_t *op)
 {
     const char *verb = report_string(op, "verb");
     uint64_t started = start_of(op), ended = report_count(op, "ended_ns");
     uint64_t sent = MIN(started + report_count(op, "copy_in_ns"), ended);
     uint64_t computed = ended - MIN(report_count(op, "copy_out_ns"), ended - sent);
 
-    timeline_slice(timeline, lane, verb, started, ended, op);
+    timeline_slice(timeline, track, verb, started, ended, op);
     if ((started == sent && computed == ended) || strcmp(verb, "copy") == 0)
         return;
     if (started < sent)
-        timeline_slice(timeline, lane, "copy in", started, sent, op);
-    timeline_slice(timeline, lane, "kernels", sent, computed, op);
+        timeline_slice(timeline, track, "copy in", started, sent, op);
+    timeline_slice(timeline, track, "kernels", sent, computed, op);
     if (computed < ended)
-        timeline_slice(timeline, lane, "copy out", computed, ended, op);
+        timeline_slice(timeline, track, "copy out", computed, ended, op);
 }
 
 static void timeline_add_to_client(struct timeline *timeline, const json_t *op)
@@ -146,10 +147,10 @@ static void timeline_add_to_client(struct timeline *timeline, const json_t *op)
              text_escape(report_string(op, "name")).string, report_count(op, "pid"),
              report_count(op, "client"));
 
-    struct lane lane = timeline_reserve(timeline, title, arrived, ended);
-    timeline_slice(timeline, lane, "queued", arrived, started, op);
+    struct track track = timeline_reserve(timeline, title, arrived, ended);
+    timeline_slice(timeline, track, "queued", arrived, started, op);
     if (started < ended)
-        timeline_run(timeline, lane, op);
+        timeline_run(timeline, track, op);
 }
 
 static void timeline_add_to_device(struct timeline *timeline, const char *device, const json_t *op)

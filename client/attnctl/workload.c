@@ -5,7 +5,7 @@
 #include <unistd.h>
 
 #include "base/macros.h"
-#include "client/attnctl/spot.h"
+#include "client/attnctl/spot_check.h"
 #include "proto/op/error.h"
 #include "reference/element.h"
 #include "reference/noise.h"

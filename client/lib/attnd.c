@@ -108,6 +108,6 @@ void attnd_disconnect(attnd_client *client)
         pthread_mutex_destroy(&client->lock);
     }
     wire_parser_destroy(&client->parser);
-    free(client->greeting);
+    free(client->hello_reply);
     free(client);
 }

@@ -107,13 +107,14 @@ void client_close_socket(attnd_client *client)
 }
 
 /* One of hello's results, valid until the lock is dropped; NULL if it is not there. */
-static const msgpack_object *client_find_in_greeting(attnd_client *client, const char *key,
-                                                     msgpack_object_type type)
+static const msgpack_object *client_find_in_hello_reply(attnd_client *client, const char *key,
+                                                        msgpack_object_type type)
 {
     struct reply_message reply;
     msgpack_object message;
 
-    if (wire_parse(&client->parser, client->greeting, client->greeting_bytes, &message, NULL) != ATTND_OK ||
+    if (wire_parse(&client->parser, client->hello_reply, client->hello_reply_bytes, &message, NULL) !=
+            ATTND_OK ||
         message_get_reply(&message, &reply, NULL) != ATTND_OK)
         return NULL;
 
@@ -123,7 +124,7 @@ static const msgpack_object *client_find_in_greeting(attnd_client *client, const
 
 attnd_status client_get_device(attnd_client *client, uint32_t index, attnd_device *device, attnd_error *error)
 {
-    const msgpack_object *devices = client_find_in_greeting(client, "devices", MSGPACK_OBJECT_ARRAY);
+    const msgpack_object *devices = client_find_in_hello_reply(client, "devices", MSGPACK_OBJECT_ARRAY);
 
     if (!devices || index >= devices->via.array.size)
         return error_set(error, ATTND_NOT_FOUND, "index: the daemon has no device %u", index);
@@ -145,7 +146,7 @@ attnd_status attnd_get_limit(attnd_client *client, const char *name, uint64_t *v
     TRY(client_enter(client, error));
 
     const msgpack_object *limit =
-        wire_find(client_find_in_greeting(client, "limits", MSGPACK_OBJECT_MAP), name);
+        wire_find(client_find_in_hello_reply(client, "limits", MSGPACK_OBJECT_MAP), name);
     if (!limit || limit->type != MSGPACK_OBJECT_POSITIVE_INTEGER)
         return client_leave(client,
                             error_set(error, ATTND_NOT_FOUND, "name: there is no limit \"%s\"", name));
@@ -160,7 +161,7 @@ bool attnd_has_feature(attnd_client *client, const char *name)
     if (client_enter(client, NULL) != ATTND_OK)
         return false;
 
-    const msgpack_object *features = client_find_in_greeting(client, "features", MSGPACK_OBJECT_ARRAY);
+    const msgpack_object *features = client_find_in_hello_reply(client, "features", MSGPACK_OBJECT_ARRAY);
     for (uint32_t i = 0; features && i < features->via.array.size; i++)
         has |= wire_is_string(&features->via.array.ptr[i], name);
     client_leave(client, ATTND_OK);

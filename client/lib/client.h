@@ -106,8 +106,8 @@ struct attnd_client {
     bool is_reading;
     attnd_error close_reason; /* why the daemon hung up, if it said */
 
-    char *greeting; /* the reply to hello, whole */
-    size_t greeting_bytes;
+    char *hello_reply; /* the whole packet */
+    size_t hello_reply_bytes;
     struct queue first_queue;
 
     uint32_t last_request_id;

@@ -36,7 +36,7 @@ static attnd_status restore_proxies(attnd_client *client, attnd_error *error)
     return ATTND_OK;
 }
 
-static attnd_status greet(attnd_client *client, attnd_error *error)
+static attnd_status send_hello(attnd_client *client, attnd_error *error)
 {
     struct queue *first = &client->first_queue;
     struct results results;
@@ -58,7 +58,7 @@ attnd_status connection_ensure(attnd_client *client, attnd_error *error)
     client->is_connecting = true;
     client->connector = pthread_self();
 
-    attnd_status status = greet(client, error);
+    attnd_status status = send_hello(client, error);
     if (status != ATTND_OK && client->socket != OS_NO_SOCKET)
         requests_hang_up(client);
     client->is_connecting = false;

@@ -5,7 +5,7 @@
 #include "proto/op/error.h"
 #include "proto/wire/lane.h"
 
-/* Sleeping and being woken costs tens of microseconds, so a result that is due about that soon is spun for.
+/* Sleeping and waking cost tens of microseconds, so the client first spins for this long.
  */
 #define SPIN_NS (250 * NS_PER_US)
 #define SPINS_PER_YIELD 32
@@ -178,7 +178,8 @@ attnd_status attnd_prepared_run(attnd_prepared *prepared, attnd_result *result, 
 
     TRY(run_check_result(result, error));
 
-    /* The lane could overtake what is still in the socket, so behind such ops this one goes the same way. */
+    /* The lane could overtake what is still in the socket, so behind such ops this one uses the socket too.
+     */
     TRY(client_enter(client, error));
     if (requests_are_ahead(client, run_queue(client, &prepared->op))) {
         client_leave(client, ATTND_OK);

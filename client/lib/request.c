@@ -60,14 +60,14 @@ void requests_destroy(attnd_client *client)
             free(request);
 }
 
-static attnd_status keep_greeting(attnd_client *client, size_t length, attnd_error *error)
+static attnd_status keep_hello_reply(attnd_client *client, size_t length, attnd_error *error)
 {
-    char *greeting = realloc(client->greeting, length);
+    char *hello_reply = realloc(client->hello_reply, length);
 
-    if (!greeting)
+    if (!hello_reply)
         return error_no_memory(error);
-    client->greeting = memcpy(greeting, client->incoming, length);
-    client->greeting_bytes = length;
+    client->hello_reply = memcpy(hello_reply, client->incoming, length);
+    client->hello_reply_bytes = length;
     return ATTND_OK;
 }
 
@@ -79,7 +79,7 @@ static void request_take_reply(attnd_request *request, const struct reply_messag
                                &request->error))
         request->error.status = ATTND_PROTOCOL;
     else if (request->verb == VERB_HELLO)
-        keep_greeting(request->client, length, &request->error);
+        keep_hello_reply(request->client, length, &request->error);
     request_finish(request);
 }
 
@@ -179,7 +179,8 @@ static attnd_status proxy_check(const attnd_client *client, const char *field, c
     return ATTND_OK;
 }
 
-/* The daemon would refuse sequences of several queues too, but could then fail the followers on only one. */
+/* The daemon would refuse sequences of several queues too, but could then fail later requests on only one of
+ * them. */
 static attnd_status resolve_sequences(attnd_client *client, struct op *op, attnd_error *error)
 {
     const attnd_op *args = &op->args;

@@ -28,7 +28,8 @@ static attnd_status refuse_live(const char *path, attnd_error *error)
                      path);
 }
 
-/* The lock settles a race between two daemons that start together. Its file stays, or it would not. */
+/* The lock settles a race between two daemons that start together. Its file is never removed, since two
+ * daemons could then lock different files. */
 static attnd_status lock_path(const struct sockaddr_un *address, int *lock_fd, attnd_error *error)
 {
     char name[sizeof address->sun_path + sizeof ".lock"];

@@ -1,5 +1,5 @@
 /* Public structs start with their size, because the caller may have been built against an older or a newer
- * header. These move such a struct across the library's edge. Any thread. */
+ * header. These copy such a struct between the program and the library. Any thread. */
 #pragma once
 
 #include "proto/op/attnd_op.h"

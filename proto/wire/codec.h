@@ -26,12 +26,14 @@ enum handle_kind {
 
 /* How the daemon turns an op's handles into a connection's objects. */
 struct resolver {
-    /* Sets `object` to the attnd_buffer, attnd_queue or attnd_sequence, or blames `field`. */
+    /* Sets `object` to the attnd_buffer, attnd_queue or attnd_sequence, or fails with a message that names
+     * `field`. */
     attnd_status (*find)(struct resolver *resolver, const char *field, enum handle_kind kind, uint64_t id,
                          void **object, attnd_error *error);
     attnd_sequence *sequences[LIMIT_SEQUENCES]; /* the last op's */
 };
 
-/* After a failure the op still names its sequences if they could be read, so that they can be told. */
+/* After a failure the op still names its sequences if they could be read, so that the requests behind it on
+ * them can fail too. */
 attnd_status codec_get_op(const msgpack_object *map, attnd_kind kind, struct resolver *resolver,
                           struct op *op, attnd_error *error);

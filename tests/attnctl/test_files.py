@@ -190,7 +190,7 @@ def test_float64(attnctl, qkv):
         assert "k is float64" in message and "astype('float32')" in message
 
 
-def test_pickles_and_other_strangers(attnctl, qkv):
+def test_pickles_and_other_formats(attnctl, qkv):
     directory = attnctl.directory
     (directory / "old.pt").write_bytes(pickle.dumps(qkv))
     with zipfile.ZipFile(directory / "new.pt", "w") as archive:

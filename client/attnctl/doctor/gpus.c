@@ -8,7 +8,7 @@
 
 #include "base/cleanup.h"
 #include "base/macros.h"
-#include "client/attnctl/doctor/exam.h"
+#include "client/attnctl/doctor/check.h"
 
 #define PCI_AMD 0x1002
 #define PCI_NVIDIA 0x10de
@@ -46,11 +46,11 @@ static uint64_t read_number(const char *folder, const char *file, const char *ke
     return value;
 }
 
-static bool has_card_of(const struct exam *exam, uint64_t vendor)
+static bool has_card_of(const struct check *check, uint64_t vendor)
 {
     CLEANUP(globfree) glob_t cards;
 
-    exam_glob(exam, "/sys/bus/pci/devices/*", &cards);
+    check_glob(check, "/sys/bus/pci/devices/*", &cards);
     for (size_t i = 0; i < cards.gl_pathc; i++) {
         uint64_t class = read_number(cards.gl_pathv[i], "class", "") >> 16;
 
@@ -82,22 +82,22 @@ static struct chip chip_of(uint64_t version)
 }
 
 /* HIP numbers the GPUs in the order of the kernel's nodes, some of which are CPUs. */
-static void exam_chips(struct exam *exam)
+static void check_chips(struct check *check)
 {
     CLEANUP(globfree) glob_t nodes;
     unsigned count = 0, usable = 0, first_card = 0;
     struct chip first = {0};
 
-    exam_glob(exam, "/sys/class/kfd/kfd/topology/nodes/*", &nodes);
+    check_glob(check, "/sys/class/kfd/kfd/topology/nodes/*", &nodes);
     for (size_t i = 0; i < nodes.gl_pathc; i++) {
         uint64_t version = read_number(nodes.gl_pathv[i], "properties", "gfx_target_version ");
         struct chip chip = chip_of(version);
 
         if (!version)
             continue;
-        exam_find(exam, chip.supported ? FINE : WARNING, "hip:%u is %s%s%s", count, chip.name,
-                  chip.integrated ? ", integrated" : "",
-                  chip.supported ? "" : ", which attnd does not support");
+        check_report(check, chip.supported ? FINE : WARNING, "hip:%u is %s%s%s", count, chip.name,
+                     chip.integrated ? ", integrated" : "",
+                     chip.supported ? "" : ", which attnd does not support");
         if (count == 0)
             first = chip;
         if (!first_card && chip.supported && !chip.integrated)
@@ -106,27 +106,27 @@ static void exam_chips(struct exam *exam)
         count++;
     }
     if (count == 0) {
-        exam_find(exam, PROBLEM, "the amdgpu driver lists no GPU for compute");
-        exam_advise(
+        check_report(check, PROBLEM, "the amdgpu driver lists no GPU for compute");
+        check_advise(
             "Look at `sudo dmesg | grep -i kfd`. The kernel or its firmware may be older than the card.");
     } else if (usable == 0) {
-        exam_find(exam, PROBLEM, "no AMD GPU here is supported");
-        exam_advise("attnd runs on gfx90a and gfx1100 to gfx1103. Start it with --device cpu.");
+        check_report(check, PROBLEM, "no AMD GPU here is supported");
+        check_advise("attnd runs on gfx90a and gfx1100 to gfx1103. Start it with --device cpu.");
     } else if (first.integrated && first_card) {
-        exam_find(exam, WARNING,
-                  "the integrated GPU is listed first, so programs that take GPU 0 miss the card");
-        exam_advise("Start attnd with --device hip:%u, and others with HIP_VISIBLE_DEVICES=%u.", first_card,
-                    first_card);
+        check_report(check, WARNING,
+                     "the integrated GPU is listed first, so programs that take GPU 0 miss the card");
+        check_advise("Start attnd with --device hip:%u, and others with HIP_VISIBLE_DEVICES=%u.", first_card,
+                     first_card);
     }
-    exam->usable_gpus += usable;
+    check->usable_gpus += usable;
 }
 
-static void *open_hip_library(const struct exam *exam)
+static void *open_hip_library(const struct check *check)
 {
     const char *rocm = getenv("ROCM_PATH");
 
-    if (exam->hip_library)
-        return dlopen(exam->hip_library, RTLD_LAZY);
+    if (check->hip_library)
+        return dlopen(check->hip_library, RTLD_LAZY);
 
     const char *roots[] = {rocm, "", "/opt/rocm"};
     for (size_t i = rocm ? 0 : 1; i < ARRAY_SIZE(roots); i++) {
@@ -144,74 +144,74 @@ static void *open_hip_library(const struct exam *exam)
 }
 
 /* The library stays open: a GPU runtime does not survive being unloaded. */
-static void exam_hip_library(struct exam *exam)
+static void check_hip_library(struct check *check)
 {
-    void *library = open_hip_library(exam);
+    void *library = open_hip_library(check);
     int (*get_version)(int *) = library ? (int (*)(int *))dlsym(library, "hipRuntimeGetVersion") : NULL;
     int version = 0;
 
     if (!get_version || get_version(&version) != 0) {
-        exam_find(exam, PROBLEM, "there is no HIP library that works (%s)",
-                  exam->hip_library ? exam->hip_library : "libamdhip64.so");
+        check_report(check, PROBLEM, "there is no HIP library that works (%s)",
+                     check->hip_library ? check->hip_library : "libamdhip64.so");
     } else if (version / 10000000 < OLDEST_HIP_MAJOR) {
-        exam_find(exam, PROBLEM, "the HIP library is too old (version %d)", version);
+        check_report(check, PROBLEM, "the HIP library is too old (version %d)", version);
     } else {
-        exam_find(exam, FINE, "HIP %d.%d", version / 10000000, version / 100000 % 100);
+        check_report(check, FINE, "HIP %d.%d", version / 10000000, version / 100000 % 100);
         return;
     }
-    exam_advise(
+    check_advise(
         "Install the HIP runtime of ROCm %d to %d. If it is not in /opt/rocm, set ROCM_PATH, or give attnd "
         "--hip-library.",
         OLDEST_HIP_MAJOR, NEWEST_HIP_MAJOR);
 }
 
 /* Returns how many files match, whether or not they can be used. */
-static size_t exam_device_files(struct exam *exam, const char *pattern)
+static size_t check_device_files(struct check *check, const char *pattern)
 {
     CLEANUP(globfree) glob_t files;
 
-    exam_glob(exam, pattern, &files);
+    check_glob(check, pattern, &files);
     for (size_t i = 0; i < files.gl_pathc; i++)
-        if (exam_access(exam, files.gl_pathv[i]))
-            exam_find(exam, FINE, "%s can be used", files.gl_pathv[i]);
+        if (check_access(check, files.gl_pathv[i]))
+            check_report(check, FINE, "%s can be used", files.gl_pathv[i]);
     return files.gl_pathc;
 }
 
-void exam_amd(struct exam *exam)
+void check_amd(struct check *check)
 {
-    if (exam_device_files(exam, "/dev/kfd") == 0) {
-        bool has_card = has_card_of(exam, PCI_AMD);
+    if (check_device_files(check, "/dev/kfd") == 0) {
+        bool has_card = has_card_of(check, PCI_AMD);
 
-        exam_find(exam, has_card ? PROBLEM : FINE,
-                  has_card ? "there is an AMD GPU but no /dev/kfd" : "no AMD GPU, and no /dev/kfd");
+        check_report(check, has_card ? PROBLEM : FINE,
+                     has_card ? "there is an AMD GPU but no /dev/kfd" : "no AMD GPU, and no /dev/kfd");
         if (has_card)
-            exam_advise("Run `sudo modprobe amdgpu`. For a container, start it with --device /dev/kfd "
-                        "--device /dev/dri.");
+            check_advise("Run `sudo modprobe amdgpu`. For a container, start it with --device /dev/kfd "
+                         "--device /dev/dri.");
         return;
     }
-    if (exam_device_files(exam, "/dev/dri/renderD*") == 0) {
-        exam_find(exam, PROBLEM, "there is no /dev/dri/renderD*");
-        exam_advise("For a container, start it with --device /dev/dri.");
+    if (check_device_files(check, "/dev/dri/renderD*") == 0) {
+        check_report(check, PROBLEM, "there is no /dev/dri/renderD*");
+        check_advise("For a container, start it with --device /dev/dri.");
     }
-    exam_chips(exam);
-    exam_hip_library(exam);
+    check_chips(check);
+    check_hip_library(check);
 }
 
-void exam_nvidia(struct exam *exam)
+void check_nvidia(struct check *check)
 {
-    if (exam_device_files(exam, "/dev/nvidiactl") == 0) {
-        if (has_card_of(exam, PCI_NVIDIA)) {
-            exam_find(exam, PROBLEM, "there is an NVIDIA GPU but no /dev/nvidiactl");
-            exam_advise("Install NVIDIA's driver and run `sudo modprobe nvidia`. For a container, start it "
-                        "with --gpus all.");
+    if (check_device_files(check, "/dev/nvidiactl") == 0) {
+        if (has_card_of(check, PCI_NVIDIA)) {
+            check_report(check, PROBLEM, "there is an NVIDIA GPU but no /dev/nvidiactl");
+            check_advise("Install NVIDIA's driver and run `sudo modprobe nvidia`. For a container, start it "
+                         "with --gpus all.");
         }
         return;
     }
     if (dlopen("libcuda.so.1", RTLD_LAZY)) {
-        exam_find(exam, FINE, "libcuda.so.1 loads");
-        exam->usable_gpus++;
+        check_report(check, FINE, "libcuda.so.1 loads");
+        check->usable_gpus++;
     } else {
-        exam_find(exam, PROBLEM, "%s", dlerror());
-        exam_advise("Install the libraries that come with NVIDIA's driver. The CUDA toolkit is not needed.");
+        check_report(check, PROBLEM, "%s", dlerror());
+        check_advise("Install the libraries that come with NVIDIA's driver. The CUDA toolkit is not needed.");
     }
 }

@@ -41,7 +41,7 @@ static bool starts_with(const unsigned char *bytes, size_t size, const char *pre
     return size >= strlen(prefix) && memcmp(bytes, prefix, strlen(prefix)) == 0;
 }
 
-static const char *describe_stranger(const unsigned char *bytes, size_t size)
+static const char *describe_unknown(const unsigned char *bytes, size_t size)
 {
     if (size == 0)
         return "is empty; save it again";
@@ -70,7 +70,7 @@ attnd_status stored_list_parse(struct stored_list *list, const void *bytes, size
     }
     if (safetensors_recognise(bytes, size))
         return safetensors_parse(bytes, size, list, error);
-    return error_set(error, ATTND_INVALID, "%s", describe_stranger(bytes, size));
+    return error_set(error, ATTND_INVALID, "%s", describe_unknown(bytes, size));
 }
 
 attnd_status stored_check_tail(const unsigned char *tail, size_t size, attnd_error *error)

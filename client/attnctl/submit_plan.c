@@ -1,4 +1,4 @@
-#include "client/attnctl/task.h"
+#include "client/attnctl/submit_plan.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -9,11 +9,11 @@
 #include "proto/op/error.h"
 #include "reference/passes.h"
 
-/* More KV heads than keys is odd past the first of these, and all but surely a mistake past the second. */
-#define ODD_KV_HEADS 16
-#define ABSURD_KV_HEADS 128
+/* More KV heads than keys suggests the wrong layout: above these counts it gets a warning, and is refused. */
+#define WARN_KV_HEADS 16
+#define REFUSE_KV_HEADS 128
 
-static const attnd_tensor *add_input(struct task *task, const struct input *input, uint32_t added_axes)
+static const attnd_tensor *add_input(struct submit_plan *plan, const struct input *input, uint32_t added_axes)
 {
     int64_t shape[2 * ATTND_MAX_RANK] = {1, 1};
 
@@ -21,19 +21,19 @@ static const attnd_tensor *add_input(struct task *task, const struct input *inpu
         return NULL;
     memcpy(shape + added_axes, input->stored.shape, sizeof input->stored.shape);
 
-    struct task_tensor *added = &task->tensors[task->tensor_count++];
+    struct plan_tensor *added = &plan->tensors[plan->tensor_count++];
     added->tensor =
         attnd_tensor_dense(input->dtype, MIN(input->stored.rank + added_axes, ATTND_MAX_RANK), shape);
     added->source = input;
     return &added->tensor;
 }
 
-static const attnd_tensor *add_output(struct task *task, const char *saved_name, attnd_tensor like,
+static const attnd_tensor *add_output(struct submit_plan *plan, const char *saved_name, attnd_tensor like,
                                       uint32_t added_axes)
 {
-    struct task_tensor *added = &task->tensors[task->tensor_count++];
+    struct plan_tensor *added = &plan->tensors[plan->tensor_count++];
 
-    *added = (struct task_tensor){attnd_tensor_dense(like.dtype, like.rank, like.shape), NULL, saved_name,
+    *added = (struct plan_tensor){attnd_tensor_dense(like.dtype, like.rank, like.shape), NULL, saved_name,
                                   added_axes};
     return &added->tensor;
 }
@@ -84,13 +84,13 @@ static attnd_status check_layout(const attnd_op *op, bool chosen, attnd_error *e
                          "as %s, q's %" PRId64 " heads are no multiple of k's %" PRId64
                          "; the shapes suggest --layout=%s",
                          names[op->layout], heads, kv_heads, names[other]);
-    if (chosen || kv_heads <= keys || kv_heads <= ODD_KV_HEADS)
+    if (chosen || kv_heads <= keys || kv_heads <= WARN_KV_HEADS)
         return ATTND_OK;
     error_set(error, ATTND_INVALID,
               "as %s, k has %" PRId64 " heads and only %" PRId64 " keys; the shapes suggest "
               "--layout=%s (pass --layout=%s if they are right)",
               names[op->layout], kv_heads, keys, names[other], names[op->layout]);
-    if (kv_heads > ABSURD_KV_HEADS)
+    if (kv_heads > REFUSE_KV_HEADS)
         return ATTND_INVALID;
     fprintf(stderr, "attnctl: warning: %s\n", error->message);
     return ATTND_OK;
@@ -143,7 +143,7 @@ static attnd_status check_presence(const struct input *in, attnd_error *error)
 }
 
 /* `rows` is shaped like q. */
-static void add_row_stats(struct task *task, attnd_op *op, const attnd_tensor *rows, bool save_stats,
+static void add_row_stats(struct submit_plan *plan, attnd_op *op, const attnd_tensor *rows, bool save_stats,
                           bool need_stats, uint32_t added_axes)
 {
     const int64_t *shape = rows->shape;
@@ -154,13 +154,13 @@ static void add_row_stats(struct task *task, attnd_op *op, const attnd_tensor *r
             (attnd_tensor){.dtype = ATTND_FP32,
                            .rank = 3,
                            .shape = {shape[0], shape[head_axis(op->layout)], shape[row_axis(op->layout)], 2}};
-    op->lse = add_output(task, "lse", like, added_axes);
+    op->lse = add_output(plan, "lse", like, added_axes);
     like.rank++;
     if (save_stats || need_stats)
-        op->stats = add_output(task, save_stats ? "stats" : NULL, like, added_axes);
+        op->stats = add_output(plan, save_stats ? "stats" : NULL, like, added_axes);
 }
 
-static void add_dropout_mask(struct task *task, const attnd_op *op, uint32_t added_axes)
+static void add_dropout_mask(struct submit_plan *plan, const attnd_op *op, uint32_t added_axes)
 {
     const int64_t *q = op->q->shape, *k = op->k->shape;
     unsigned row = row_axis(op->layout);
@@ -171,28 +171,28 @@ static void add_dropout_mask(struct task *task, const attnd_op *op, uint32_t add
         memcpy(like.shape,
                (int64_t[]){op->cu_seqlens_q->shape[0] - 1, q[1], op->max_seqlen_q, op->max_seqlen_k},
                4 * sizeof *like.shape);
-    task->ops[task->op_count++] = pass_dropout_mask(op, add_output(task, "keep", like, added_axes));
+    plan->ops[plan->op_count++] = pass_dropout_mask(op, add_output(plan, "keep", like, added_axes));
 }
 
-static void add_backward(struct task *task, const attnd_op *forward, const struct input *dout,
+static void add_backward(struct submit_plan *plan, const attnd_op *forward, const struct input *dout,
                          uint32_t added_axes)
 {
     attnd_op op = pass_backward(forward);
 
-    op.dout = add_input(task, dout, added_axes);
-    op.dq = add_output(task, "dq", *op.q, added_axes);
-    op.dk = add_output(task, "dk", *op.k, added_axes);
-    op.dv = add_output(task, "dv", *op.v, added_axes);
-    op.dbias = op.bias ? add_output(task, "dbias", *op.bias, 0) : NULL;
-    op.dsinks = op.sinks ? add_output(task, "dsinks", *op.sinks, 0) : NULL;
-    task->ops[task->op_count++] = op;
+    op.dout = add_input(plan, dout, added_axes);
+    op.dq = add_output(plan, "dq", *op.q, added_axes);
+    op.dk = add_output(plan, "dk", *op.k, added_axes);
+    op.dv = add_output(plan, "dv", *op.v, added_axes);
+    op.dbias = op.bias ? add_output(plan, "dbias", *op.bias, 0) : NULL;
+    op.dsinks = op.sinks ? add_output(plan, "dsinks", *op.sinks, 0) : NULL;
+    plan->ops[plan->op_count++] = op;
 }
 
-attnd_status task_plan(struct task *task, const struct task_options *options, const struct inputs *inputs,
-                       attnd_error *error)
+attnd_status plan_attention(struct submit_plan *plan, const struct plan_options *options,
+                            const struct inputs *inputs, attnd_error *error)
 {
     const struct input *in = inputs->by_role;
-    attnd_op *op = &task->ops[task->op_count++];
+    attnd_op *op = &plan->ops[plan->op_count++];
     uint32_t added_axes = 0;
 
     *op = options->flags.op;
@@ -207,37 +207,37 @@ attnd_status task_plan(struct task *task, const struct task_options *options, co
     } else {
         TRY(lift_rank(&in[ROLE_Q], op, &added_axes, error));
     }
-    op->q = add_input(task, &in[ROLE_Q], added_axes);
-    op->k = add_input(task, &in[ROLE_K], added_axes);
-    op->v = add_input(task, &in[ROLE_V], added_axes);
-    op->bias = add_input(task, &in[ROLE_BIAS], 0);
-    op->mask = add_input(task, &in[ROLE_MASK], 0);
-    op->block_mask = add_input(task, &in[ROLE_BLOCK_MASK], 0);
-    op->partial_blocks = add_input(task, &in[ROLE_PARTIAL_BLOCKS], 0);
-    op->alibi = add_input(task, &in[ROLE_ALIBI], 0);
-    op->sinks = add_input(task, &in[ROLE_SINKS], 0);
-    op->cu_seqlens_q = add_input(task, &in[ROLE_CU_SEQLENS_Q], 0);
-    op->cu_seqlens_k = add_input(task, &in[ROLE_CU_SEQLENS_K], 0);
+    op->q = add_input(plan, &in[ROLE_Q], added_axes);
+    op->k = add_input(plan, &in[ROLE_K], added_axes);
+    op->v = add_input(plan, &in[ROLE_V], added_axes);
+    op->bias = add_input(plan, &in[ROLE_BIAS], 0);
+    op->mask = add_input(plan, &in[ROLE_MASK], 0);
+    op->block_mask = add_input(plan, &in[ROLE_BLOCK_MASK], 0);
+    op->partial_blocks = add_input(plan, &in[ROLE_PARTIAL_BLOCKS], 0);
+    op->alibi = add_input(plan, &in[ROLE_ALIBI], 0);
+    op->sinks = add_input(plan, &in[ROLE_SINKS], 0);
+    op->cu_seqlens_q = add_input(plan, &in[ROLE_CU_SEQLENS_Q], 0);
+    op->cu_seqlens_k = add_input(plan, &in[ROLE_CU_SEQLENS_K], 0);
     if (!op->cu_seqlens_q)
         TRY(check_layout(op, options->flags.has_layout, error));
 
     attnd_tensor out = *op->q;
     out.shape[out.rank - 1] = op->v->shape[out.rank - 1];
     out.dtype = options->fp32_out ? ATTND_FP32 : out.dtype;
-    op->out = add_output(task, "out", out, added_axes);
-    add_row_stats(task, op, op->q, options->save_stats, in[ROLE_DOUT].dtype != 0, added_axes);
+    op->out = add_output(plan, "out", out, added_axes);
+    add_row_stats(plan, op, op->q, options->save_stats, in[ROLE_DOUT].dtype != 0, added_axes);
     if (options->save_dropout_mask)
-        add_dropout_mask(task, op, added_axes);
+        add_dropout_mask(plan, op, added_axes);
     if (in[ROLE_DOUT].dtype)
-        add_backward(task, op, &in[ROLE_DOUT], added_axes);
+        add_backward(plan, op, &in[ROLE_DOUT], added_axes);
     return ATTND_OK;
 }
 
-attnd_status task_plan_merge(struct task *task, const struct task_options *options,
-                             const struct inputs parts[2], attnd_error *error)
+attnd_status plan_merge(struct submit_plan *plan, const struct plan_options *options,
+                        const struct inputs parts[2], attnd_error *error)
 {
     const struct input *a = parts[0].by_role, *b = parts[1].by_role;
-    attnd_op *op = &task->ops[task->op_count++];
+    attnd_op *op = &plan->ops[plan->op_count++];
     uint32_t added_axes = 0;
 
     *op = options->flags.op;
@@ -250,23 +250,23 @@ attnd_status task_plan_merge(struct task *task, const struct task_options *optio
                              "attnctl submit -o wrote",
                              i ? "second" : "first");
     TRY(lift_rank(&a[ROLE_OUT], op, &added_axes, error));
-    op->a_out = add_input(task, &a[ROLE_OUT], added_axes);
-    op->a_stats = add_input(task, &a[ROLE_STATS], added_axes);
-    op->a_lse = op->a_stats ? NULL : add_input(task, &a[ROLE_LSE], added_axes);
-    op->b_out = add_input(task, &b[ROLE_OUT], added_axes);
-    op->b_stats = add_input(task, &b[ROLE_STATS], added_axes);
-    op->b_lse = op->b_stats ? NULL : add_input(task, &b[ROLE_LSE], added_axes);
+    op->a_out = add_input(plan, &a[ROLE_OUT], added_axes);
+    op->a_stats = add_input(plan, &a[ROLE_STATS], added_axes);
+    op->a_lse = op->a_stats ? NULL : add_input(plan, &a[ROLE_LSE], added_axes);
+    op->b_out = add_input(plan, &b[ROLE_OUT], added_axes);
+    op->b_stats = add_input(plan, &b[ROLE_STATS], added_axes);
+    op->b_lse = op->b_stats ? NULL : add_input(plan, &b[ROLE_LSE], added_axes);
 
     attnd_tensor out = *op->a_out;
     out.dtype = options->fp32_out ? ATTND_FP32 : out.dtype;
-    op->out = add_output(task, "out", out, added_axes);
-    add_row_stats(task, op, op->out, options->save_stats, false, added_axes);
+    op->out = add_output(plan, "out", out, added_axes);
+    add_row_stats(plan, op, op->out, options->save_stats, false, added_axes);
     return ATTND_OK;
 }
 
-attnd_status task_load(struct task *task, attnd_client *client, attnd_error *error)
+attnd_status plan_load(struct submit_plan *plan, attnd_client *client, attnd_error *error)
 {
-    for (struct task_tensor *each = task->tensors; each < task->tensors + task->tensor_count; each++) {
+    for (struct plan_tensor *each = plan->tensors; each < plan->tensors + plan->tensor_count; each++) {
         TRY(attnd_tensor_alloc(client, &each->tensor, error));
         if (each->source)
             stored_tensor_read(&each->source->stored, each->tensor.dtype, each->tensor.data);
@@ -276,12 +276,12 @@ attnd_status task_load(struct task *task, attnd_client *client, attnd_error *err
 
 static attnd_status write_outputs(FILE *stream, const void *context, attnd_error *error)
 {
-    const struct task *task = context;
-    attnd_tensor tensors[TASK_MAX_TENSORS];
-    struct named_tensor named[TASK_MAX_TENSORS];
+    const struct submit_plan *plan = context;
+    attnd_tensor tensors[PLAN_MAX_TENSORS];
+    struct named_tensor named[PLAN_MAX_TENSORS];
     size_t count = 0;
 
-    for (const struct task_tensor *each = task->tensors; each < task->tensors + task->tensor_count; each++) {
+    for (const struct plan_tensor *each = plan->tensors; each < plan->tensors + plan->tensor_count; each++) {
         const attnd_tensor *tensor = &each->tensor;
 
         if (!each->saved_name)
@@ -292,11 +292,11 @@ static attnd_status write_outputs(FILE *stream, const void *context, attnd_error
         named[count] = (struct named_tensor){each->saved_name, &tensors[count]};
         count++;
     }
-    return safetensors_write(stream, named, count, task->ops->cu_seqlens_q ? ATTND_BSHD : task->ops->layout,
+    return safetensors_write(stream, named, count, plan->ops->cu_seqlens_q ? ATTND_BSHD : plan->ops->layout,
                              error);
 }
 
-attnd_status task_save(const struct task *task, const struct output *output, attnd_error *error)
+attnd_status plan_save(const struct submit_plan *plan, const struct output *output, attnd_error *error)
 {
-    return output_write(output, write_outputs, task, error);
+    return output_write(output, write_outputs, plan, error);
 }

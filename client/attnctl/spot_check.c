@@ -1,4 +1,4 @@
-#include "client/attnctl/spot.h"
+#include "client/attnctl/spot_check.h"
 
 #include "base/cleanup.h"
 #include "base/macros.h"

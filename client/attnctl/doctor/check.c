@@ -1,4 +1,4 @@
-#include "client/attnctl/doctor/exam.h"
+#include "client/attnctl/doctor/check.h"
 
 #include <errno.h>
 #include <grp.h>
@@ -18,18 +18,18 @@ static void print_line(const char *label, const char *format, va_list arguments)
     putchar('\n');
 }
 
-void exam_find(struct exam *exam, enum severity severity, const char *format, ...)
+void check_report(struct check *check, enum severity severity, const char *format, ...)
 {
     static const char *const labels[] = {[FINE] = "ok", [WARNING] = "warning", [PROBLEM] = "PROBLEM"};
     va_list arguments;
 
-    exam->problems += severity == PROBLEM;
+    check->problems += severity == PROBLEM;
     va_start(arguments, format);
     print_line(labels[severity], format, arguments);
     va_end(arguments);
 }
 
-void exam_advise(const char *format, ...)
+void check_advise(const char *format, ...)
 {
     va_list arguments;
 
@@ -43,12 +43,12 @@ static int compare_paths(const void *a, const void *b)
     return strverscmp(*(char *const *)a, *(char *const *)b);
 }
 
-void exam_glob(const struct exam *exam, const char *pattern, glob_t *found)
+void check_glob(const struct check *check, const char *pattern, glob_t *found)
 {
     char path[PATH_MAX];
 
     *found = (glob_t){0};
-    snprintf(path, sizeof path, "%s%s", exam->root, pattern);
+    snprintf(path, sizeof path, "%s%s", check->root, pattern);
     if (glob(path, GLOB_NOSORT, NULL, found) == 0)
         qsort(found->gl_pathv, found->gl_pathc, sizeof *found->gl_pathv, compare_paths);
 }
@@ -69,34 +69,35 @@ static void advise_on_access(const char *path, const struct stat *info)
     mode_t needed = S_ISDIR(info->st_mode) ? S_IXGRP : S_IRGRP | S_IWGRP;
 
     if ((info->st_mode & needed) != needed || info->st_gid == 0)
-        exam_advise("Its mode is %03o and its group %s. Ask its owner to open %s to a group that you are in.",
-                    info->st_mode & 0777, group ? group->gr_name : "unnamed", path);
+        check_advise(
+            "Its mode is %03o and its group %s. Ask its owner to open %s to a group that you are in.",
+            info->st_mode & 0777, group ? group->gr_name : "unnamed", path);
     else if (!group)
-        exam_advise("Join its group, %u. For a container, start it with --group-add %u.", info->st_gid,
-                    info->st_gid);
+        check_advise("Join its group, %u. For a container, start it with --group-add %u.", info->st_gid,
+                     info->st_gid);
     else if (is_listed_in(group, user))
-        exam_advise("You joined the group %s after this session began. Log out and in again.",
-                    group->gr_name);
+        check_advise("You joined the group %s after this session began. Log out and in again.",
+                     group->gr_name);
     else
-        exam_advise("Run `sudo usermod -aG %s %s`, then log out and in again.", group->gr_name, user);
+        check_advise("Run `sudo usermod -aG %s %s`, then log out and in again.", group->gr_name, user);
 }
 
-bool exam_access(struct exam *exam, const char *path)
+bool check_access(struct check *check, const char *path)
 {
-    char barrier[PATH_MAX], *slash;
+    char existing[PATH_MAX], *slash;
     struct stat info;
 
     if (access(path, R_OK | W_OK) == 0)
         return true;
-    exam_find(exam, PROBLEM, "cannot use %s: %s", path, strerror(errno));
+    check_report(check, PROBLEM, "cannot use %s: %s", path, strerror(errno));
 
-    /* What stands in the way may be a folder above it. */
-    snprintf(barrier, sizeof barrier, "%s", path);
-    while (stat(barrier, &info) != 0) {
-        if (!(slash = strrchr(barrier, '/')))
+    /* The cause may be a folder above it. */
+    snprintf(existing, sizeof existing, "%s", path);
+    while (stat(existing, &info) != 0) {
+        if (!(slash = strrchr(existing, '/')))
             return false;
         *slash = '\0';
     }
-    advise_on_access(barrier, &info);
+    advise_on_access(existing, &info);
     return false;
 }
