@@ -21,7 +21,11 @@ verify() {
 }
 verify "$folder"/attnd{,@0000:03:00.0}.{service,socket}
 verify --user "$folder"/user/attnd.{service,socket}
+grep -q '^DeviceAllow=/dev/dri/by-path/pci-%i-render' "$folder/attnd@.service"
+[[ $(<"$folder/attnd@.service") != *char-drm* ]]
 for unit in attnd attnd@; do
+    grep -q '^After=.*modprobe@amdgpu' "$folder/$unit.service"
+    grep -q '^Environment=.*--idle-exit' "$folder/$unit.service"
     systemd-analyze security --offline=true --threshold=20 "$folder/$unit.service" | tail -n 1
 done
 
