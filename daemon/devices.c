@@ -39,9 +39,23 @@ static bool is_gpu_failure(const attnd_error *error)
            error->status != ATTND_UNSUPPORTED;
 }
 
+/* Whether a runtime shows a supported GPU that is not integrated. */
+static bool has_card(enum device_backend backend, const struct device_options *options)
+{
+    unsigned count = 0;
+    bool is_integrated;
+
+    gpu_device_count(backend, options, &count, NULL);
+    while (count-- > 0)
+        if (gpu_device_is_integrated(backend, count, options, &is_integrated, NULL) == ATTND_OK &&
+            !is_integrated)
+            return true;
+    return false;
+}
+
 /* Every GPU of a runtime that can start. If none can, it fails with the reason of one that has failed,
  * or else the last one's. */
-static attnd_status devices_add_all(struct engine *engine, enum device_backend backend,
+static attnd_status devices_add_all(struct engine *engine, enum device_backend backend, bool cards_only,
                                     const struct device_options *options, attnd_error *error)
 {
     unsigned count, started = 0;
@@ -51,7 +65,15 @@ static attnd_status devices_add_all(struct engine *engine, enum device_backend b
               backend_names[backend]);
     for (unsigned ordinal = 0; ordinal < count; ordinal++) {
         attnd_error reason = ATTND_ERROR_INIT;
+        bool is_integrated = false;
 
+        if (cards_only &&
+            gpu_device_is_integrated(backend, ordinal, options, &is_integrated, NULL) == ATTND_OK &&
+            is_integrated) {
+            log_line(LOG_INFO, "leaving out %s:%u, which is integrated; --device adds it",
+                     backend_names[backend], ordinal);
+            continue;
+        }
         if (devices_add_one(engine, backend, ordinal, options, &reason) == ATTND_OK) {
             started++;
             continue;
@@ -64,14 +86,15 @@ static attnd_status devices_add_all(struct engine *engine, enum device_backend b
     return started > 0 ? ATTND_OK : error->status;
 }
 
-/* The CPU does not replace a GPU that has failed. A daemon that is restarted while its card is
- * still being reset would stay there for good. */
+/* Neither the CPU nor an integrated GPU replaces a card that has failed. A daemon that is restarted while its
+ * card is still being reset would stay there for good. */
 static attnd_status devices_add_best(struct engine *engine, const struct device_options *options,
                                      attnd_error *error)
 {
     attnd_error hip = ATTND_ERROR_INIT, cuda = ATTND_ERROR_INIT;
-    bool has_hip = devices_add_all(engine, BACKEND_HIP, options, &hip) == ATTND_OK;
-    bool has_cuda = devices_add_all(engine, BACKEND_CUDA, options, &cuda) == ATTND_OK;
+    bool cards_only = has_card(BACKEND_HIP, options) || has_card(BACKEND_CUDA, options);
+    bool has_hip = devices_add_all(engine, BACKEND_HIP, cards_only, options, &hip) == ATTND_OK;
+    bool has_cuda = devices_add_all(engine, BACKEND_CUDA, cards_only, options, &cuda) == ATTND_OK;
     const attnd_error *failure = is_gpu_failure(&hip) ? &hip : &cuda;
 
     if (has_hip || has_cuda)
@@ -111,7 +134,7 @@ attnd_status devices_add(struct engine *engine, const char *name, const struct d
         char *end;
 
         if (strcmp(name, backend_names[backend]) == 0)
-            return devices_add_all(engine, backend, options, error);
+            return devices_add_all(engine, backend, false, options, error);
         if (strncmp(name, backend_names[backend], length) != 0 || name[length] != ':')
             continue;
 

@@ -95,6 +95,7 @@ static attnd_status service_start(struct service *service, attnd_error *error)
      * touch. */
     if (options->device_count == 1)
         thread_confine_near(pthread_self(), options->devices[0]);
+    gpu_device_tune_environment();
     TRY(engine_init(&service->engine, options->hang_timeout_ns, error));
     for (unsigned i = 0; i < options->device_count; i++)
         TRY(devices_add(&service->engine, options->devices[i], &options->device, error));

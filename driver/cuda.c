@@ -29,6 +29,11 @@ static const char *why_no_gpu(void)
     return "see whether nvidia-smi lists the card";
 }
 
+static bool misses_gpu(int code)
+{
+    return code != DRIVER_NO_DEVICE && !os_nvidia_obstacle() && !getenv("CUDA_VISIBLE_DEVICES");
+}
+
 static attnd_status describe(const struct driver *driver, int ordinal, bool portable, struct chip *chip,
                              attnd_error *error)
 {
@@ -98,10 +103,20 @@ static int launch_kernel(const struct driver *driver, void *function, const stru
 }
 
 /* CUDA refuses to map more than the allocation holds. */
-static int import_fd(const struct driver *driver, os_handle fd, uint64_t bytes, uint64_t *handle)
+static int import_fd(const struct driver *driver, int ordinal, os_handle fd, uint64_t bytes, uint64_t *handle)
 {
-    (void)bytes;
+    (void)ordinal, (void)bytes;
     return driver->handle_import(handle, (void *)(intptr_t)fd, DRIVER_HANDLE_FD);
+}
+
+static void undo_map(const struct driver *driver, uint64_t address, uint64_t bytes)
+{
+    driver->range_unmap(address, bytes);
+}
+
+static int import_ipc(const struct driver *driver, struct driver_ipc_handle handle, uint64_t *address)
+{
+    return driver->ipc_open(address, handle, DRIVER_IPC_LAZY_PEER_ACCESS);
 }
 
 static int allow_shared(const struct driver *driver, void *function, uint32_t bytes)
@@ -149,18 +164,22 @@ const struct runtime cuda_runtime = {
     .title = "CUDA",
     .library = "libcuda.so",
     .places = (const char *const[]){"libcuda.so.1", NULL},
-    .remedy = "install NVIDIA's driver, release 460 or later",
+    .remedy = "install NVIDIA's driver, release 515 or later",
+    .ipc_advice = "it must be of a live allocation on this card",
     .symbols = symbols,
-    .oldest_version = CUDA_RELEASE(11, 2),
+    .oldest_version = CUDA_RELEASE(11, 7), /* the first that reads the kernels' PTX 7.7 */
     .bounce_flags = DRIVER_HOST_MAPPED,
     .error_text = error_text,
     .why_no_gpu = why_no_gpu,
+    .misses_gpu = misses_gpu,
     .describe = describe,
     .context_open = context_open,
     .context_close = context_close,
     .context_swap = context_swap,
     .launch = launch_kernel,
     .import_fd = import_fd,
+    .undo_map = undo_map,
+    .import_ipc = import_ipc,
     .allow_shared = allow_shared,
     .encode_tensor_map = encode_tensor_map,
 };

@@ -60,10 +60,16 @@ static attnd_status start(struct driver *driver, unsigned *gpus, attnd_error *er
 
     if (code == DRIVER_OK)
         code = driver->get_count(&count);
-    if (code != DRIVER_OK || count < 1)
+    if (code == DRIVER_OK && count < 1)
+        code = DRIVER_NO_DEVICE;
+    if (code != DRIVER_OK && runtime->misses_gpu(code))
+        return error_set(error, ATTND_SYSTEM,
+                         "%s finds no GPU (%s), though the kernel has one. The card may be in a reset, or "
+                         "newer than the runtime",
+                         runtime->title, runtime->error_text(driver, code));
+    if (code != DRIVER_OK)
         return error_set(error, ATTND_NOT_FOUND, "%s finds no GPU (%s): %s", runtime->title,
-                         runtime->error_text(driver, code == DRIVER_OK ? DRIVER_NO_DEVICE : code),
-                         runtime->why_no_gpu());
+                         runtime->error_text(driver, code), runtime->why_no_gpu());
 
     TRY(driver_check(driver, driver->get_version(&driver->version), "read its version", error));
     if (driver->version < runtime->oldest_version)
@@ -76,6 +82,9 @@ static attnd_status start(struct driver *driver, unsigned *gpus, attnd_error *er
 attnd_status driver_open(struct driver *driver, const struct runtime *runtime, const char *library,
                          unsigned *gpus, attnd_error *error)
 {
+    if (library && runtime->companion)
+        library_open_beside(library, runtime->companion);
+
     struct library *handle = library ? library_open(library) : open_anywhere(runtime);
 
     *driver = (struct driver){.runtime = runtime};
@@ -106,6 +115,10 @@ attnd_status driver_fail(const struct driver *driver, int code, const char *acti
 {
     attnd_status status = ATTND_SYSTEM;
 
+    /* From ROCm 7 the thread keeps the code, and the caller's next kernel launch would report it as its own.
+     */
+    if (driver->clear_error)
+        driver->clear_error();
     if (code == DRIVER_OUT_OF_MEMORY)
         status = ATTND_NO_MEMORY;
     else if (is_fatal(code))

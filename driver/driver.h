@@ -20,6 +20,7 @@ enum driver_code {
     DRIVER_ASSERT = 710,
     DRIVER_FIRST_EXCEPTION = 714, /* from here to DRIVER_LAUNCH_FAILURE, each is a fault in a kernel */
     DRIVER_LAUNCH_FAILURE = 719,
+    DRIVER_NOT_SUPPORTED = 801,
 };
 
 enum driver_flag {
@@ -90,6 +91,7 @@ struct driver {
     int (*get_range)(uint64_t *base, size_t *bytes, uint64_t address);
 
     /* NULL in a runtime that lacks them. If handle_import is there, so are those after it. */
+    int (*clear_error)(void);
     int (*exchange_capture_mode)(int *mode);
     int (*stream_write)(void *stream, uint64_t address, uint32_t value, unsigned flags);
     int (*handle_import)(uint64_t *handle, void *shared, int type);
@@ -148,20 +150,24 @@ struct driver_symbol {
 
 /* What is peculiar to HIP or to CUDA. The functions that return an int return an enum driver_code. */
 struct runtime {
-    const char *name;                    /* "hip", as in a device's name */
-    const char *title;                   /* "HIP" */
-    const char *library;                 /* its file name, without a version */
-    const char *const *places;           /* names for library_open(), best first, up to a NULL */
-    const char *root_variable;           /* names a folder whose lib/ is tried first; may be NULL */
-    const char *remedy;                  /* for a library that is missing or too old */
+    const char *name;          /* "hip", as in a device's name */
+    const char *title;         /* "HIP" */
+    const char *library;       /* its file name, without a version */
+    const char *const *places; /* names for library_open(), best first, up to a NULL */
+    const char *root_variable; /* names a folder whose lib/ is tried first; may be NULL */
+    const char *companion;     /* is loaded first if it lies beside a library that was named; may be NULL */
+    const char *ipc_advice;    /* for a handle that does not open */
+    const char *remedy;        /* for a library that is missing or too old */
     const struct driver_symbol *symbols; /* up to one with no name */
     int oldest_version;
-    unsigned bounce_flags;    /* for host memory that both sides see at once */
-    bool pinning_needs_trust; /* as in device_info */
+    unsigned bounce_flags;     /* for host memory that both sides see at once */
+    bool mirrors_pinned_pages; /* in place of locking them, so that a change to one pauses every queue */
 
     const char *(*error_text)(const struct driver *driver, int code);
     /* The likeliest reason, on this machine, for finding no GPU, with its remedy. */
     const char *(*why_no_gpu)(void);
+    /* Given the code with which it showed no GPU: whether the machine has one that it should have shown. */
+    bool (*misses_gpu)(int code);
     /* Refuses a chip that no kernel was written for. */
     attnd_status (*describe)(const struct driver *driver, int ordinal, bool portable, struct chip *chip,
                              attnd_error *error);
@@ -174,8 +180,13 @@ struct runtime {
 
     int (*launch)(const struct driver *driver, void *function, const struct gpu_launch *launch, void *stream);
 
-    /* Fails if the allocation is known to be shorter than `bytes`; mapping it fails otherwise. */
-    int (*import_fd)(const struct driver *driver, os_handle fd, uint64_t bytes, uint64_t *handle);
+    /* Fails if the allocation is known to be shorter than `bytes`; mapping it fails otherwise. Gives
+     * DRIVER_NOT_SUPPORTED if the runtime or the kernel cannot import at all. */
+    int (*import_fd)(const struct driver *driver, int ordinal, os_handle fd, uint64_t bytes,
+                     uint64_t *handle);
+    /* Undoes a range_map() that reported success, after access to the range could not be set. */
+    void (*undo_map)(const struct driver *driver, uint64_t address, uint64_t bytes);
+    int (*import_ipc)(const struct driver *driver, struct driver_ipc_handle handle, uint64_t *address);
     /* NULL if a kernel may have any amount of shared memory without asking. */
     int (*allow_shared)(const struct driver *driver, void *function, uint32_t bytes);
     /* NULL if no chip has a use for one. */
@@ -185,8 +196,13 @@ struct runtime {
 
 extern const struct runtime hip_runtime, cuda_runtime;
 
+/* Sets HIP's variables for a process that runs only attnd's kernels, but for those that the user has set.
+ * Call it before HIP is opened, and before any other thread starts. */
+void hip_tune_environment(void);
+
 /* Opens `library`; if that is NULL, the copy of the runtime that this process has loaded, or else the first
- * that is found. Fails unless the runtime shows a GPU. */
+ * that is found. Fails unless the runtime shows a GPU: with ATTND_SYSTEM if there is one that it should show.
+ */
 attnd_status driver_open(struct driver *driver, const struct runtime *runtime, const char *library,
                          unsigned *gpus, attnd_error *error);
 

@@ -6,7 +6,9 @@
 #include "base/macros.h"
 #include "driver/driver.h"
 #include "driver/hip_abi.h"
+#include "kernels/gpu/modules.h"
 #include "os/gpu.h"
+#include "os/process.h"
 #include "proto/op/error.h"
 
 static const struct driver_symbol symbols[] = {HIP_ABI_CALLS(DRIVER_MUST, DRIVER_MAY){0}};
@@ -16,15 +18,69 @@ static const char *error_text(const struct driver *driver, int code)
     return driver->hip.error_text(code);
 }
 
+static bool hides_gpus(void)
+{
+    return getenv("HIP_VISIBLE_DEVICES") || getenv("ROCR_VISIBLE_DEVICES") ||
+           getenv("CUDA_VISIBLE_DEVICES") || getenv("GPU_DEVICE_ORDINAL");
+}
+
 static const char *why_no_gpu(void)
 {
-    const char *obstacle = os_amd_obstacle();
+    const char *obstacle = os_amd_obstacle("");
 
     if (obstacle)
         return obstacle;
-    if (getenv("HIP_VISIBLE_DEVICES") || getenv("ROCR_VISIBLE_DEVICES"))
-        return "check HIP_VISIBLE_DEVICES and ROCR_VISIBLE_DEVICES, which hide GPUs";
+    if (hides_gpus())
+        return "check HIP_VISIBLE_DEVICES, ROCR_VISIBLE_DEVICES and CUDA_VISIBLE_DEVICES, which hide GPUs";
     return "see whether rocminfo lists the card";
+}
+
+/* During a reset the kernel still lists the card, but /dev/kfd does not open, and HIP reports no device. */
+static bool misses_gpu(int code)
+{
+    struct os_amd_gpu gpus[OS_MAX_AMD_GPUS];
+    unsigned count = os_amd_obstacle("") || hides_gpus() ? 0 : os_amd_gpus("", gpus);
+
+    (void)code;
+    while (count-- > 0)
+        if (gpu_modules_include(gpus[count].arch))
+            return true;
+    return false;
+}
+
+static bool is_gfx11(const char *arch)
+{
+    return strncmp(arch, "gfx11", strlen("gfx11")) == 0;
+}
+
+void hip_tune_environment(void)
+{
+    struct os_amd_gpu gpus[OS_MAX_AMD_GPUS];
+    unsigned count = os_amd_gpus("", gpus);
+    bool may_have_gfx11 = count == 0;
+
+    while (count-- > 0)
+        may_have_gfx11 |= is_gfx11(gpus[count].arch);
+    /* A second hardware queue keeps an idle RDNA3 card at full load. The limit is for each priority. */
+    if (may_have_gfx11)
+        process_default_variable("GPU_MAX_HW_QUEUES", "1");
+    /* Before MI300, kernels otherwise read their arguments from uncached host memory. */
+    process_default_variable("HIP_FORCE_DEV_KERNARG", "1");
+}
+
+/* HSA_OVERRIDE_GFX_VERSION renames every GPU, so the kernel is asked. `arch` stays if it does not say. */
+static attnd_status read_true_arch(const struct driver *driver, int ordinal, char arch[32],
+                                   attnd_error *error)
+{
+    struct os_amd_gpu gpus[OS_MAX_AMD_GPUS];
+    char address[32] = "";
+
+    TRY(driver_check(driver, driver->get_pci_address(address, sizeof address - 1, ordinal), "locate the GPU",
+                     error));
+    for (unsigned i = os_amd_gpus("", gpus); i-- > 0;)
+        if (strncasecmp(address, gpus[i].pci_address, strcspn(address, ".") + 1) == 0)
+            memcpy(arch, gpus[i].arch, sizeof gpus[i].arch);
+    return ATTND_OK;
 }
 
 static attnd_status read_arch(const struct driver *driver, int ordinal, struct chip *chip, attnd_error *error)
@@ -65,6 +121,15 @@ static attnd_status describe(const struct driver *driver, int ordinal, bool port
     if (!chip->code_arch)
         return refuse(chip->arch, error);
 
+    char true_arch[sizeof chip->arch];
+    memcpy(true_arch, chip->arch, sizeof true_arch);
+    TRY(read_true_arch(driver, ordinal, true_arch, error));
+    if (strcmp(true_arch, chip->arch) != 0 && !(is_gfx11(true_arch) && is_gfx11(chip->arch)))
+        return error_set(
+            error, ATTND_UNSUPPORTED,
+            "%s cannot run the code of %s, which HIP takes it for; unset HSA_OVERRIDE_GFX_VERSION", true_arch,
+            chip->arch);
+
     TRY(driver_attribute(driver, ordinal, HIP_ABI_INTEGRATED, &integrated, error));
     TRY(driver_attribute(driver, ordinal, HIP_ABI_PROCESSORS, &processors, error));
     TRY(driver_attribute(driver, ordinal, HIP_ABI_SHARED_BYTES, &shared_bytes, error));
@@ -76,7 +141,9 @@ static attnd_status describe(const struct driver *driver, int ordinal, bool port
         .processors = (uint32_t)processors * (cdna ? 1 : 2),
         .shared_bytes = (uint32_t)shared_bytes,
     };
-    chip->integrated = integrated != 0;
+    /* Before ROCm 6.2, HIP does not mark these. */
+    chip->integrated = integrated || strcmp(true_arch, "gfx1103") == 0 ||
+                       strncmp(true_arch, "gfx115", strlen("gfx115")) == 0;
     return ATTND_OK;
 }
 
@@ -109,14 +176,39 @@ static int launch_kernel(const struct driver *driver, void *function, const stru
 
 /* HIP maps whatever length it is told, but the fd is a dma-buf, whose inode has the true one. A client may
  * send any file at all, so its file system must not be asked. */
-static int import_fd(const struct driver *driver, os_handle fd, uint64_t bytes, uint64_t *handle)
+static int import_fd(const struct driver *driver, int ordinal, os_handle fd, uint64_t bytes, uint64_t *handle)
 {
     uint64_t size;
+    int is_supported;
 
+    if (driver->version < HIP_RELEASE(6, 2) ||
+        (driver->get_attribute(&is_supported, HIP_ABI_VIRTUAL_MEMORY, ordinal) == DRIVER_OK && !is_supported))
+        return DRIVER_NOT_SUPPORTED;
     if (!os_cached_size(fd, &size) || size < bytes)
         return DRIVER_INVALID_VALUE;
     return driver->handle_import(handle, driver->version >= HIP_RELEASE(7, 1) ? (void *)(intptr_t)fd : &fd,
                                  DRIVER_HANDLE_FD);
+}
+
+/* hipMemMap reports success even if it mapped nothing, and before ROCm 7 hipMemUnmap then crashes. */
+static void undo_map(const struct driver *driver, uint64_t address, uint64_t bytes)
+{
+    uint64_t base = 0;
+    size_t mapped = 0;
+
+    if (driver->version >= HIP_RELEASE(7, 0) ||
+        (driver->get_range(&base, &mapped, address) == DRIVER_OK && base == address && mapped == bytes))
+        driver->range_unmap(address, bytes);
+}
+
+/* In early ROCm 5, the flag's value was 0. */
+static int import_ipc(const struct driver *driver, struct driver_ipc_handle handle, uint64_t *address)
+{
+    int code = driver->ipc_open(address, handle, DRIVER_IPC_LAZY_PEER_ACCESS);
+
+    return code == DRIVER_INVALID_VALUE && driver->version < HIP_RELEASE(6, 0)
+               ? driver->ipc_open(address, handle, 0)
+               : code;
 }
 
 const struct runtime hip_runtime = {
@@ -129,15 +221,22 @@ const struct runtime hip_runtime = {
     .root_variable = "ROCM_PATH",
     .remedy =
         "install the HIP runtime of ROCm 5, 6 or 7, set ROCM_PATH, or name the library with --hip-library",
+    /* HIP 7 opens it by its soname, and PyTorch's wheels hold it under this name alone. */
+    .companion = "libamd_comgr.so",
+    .ipc_advice = "it must be of a live allocation on this card; without AMD's DKMS driver, set "
+                  "HSA_ENABLE_IPC_MODE_LEGACY=0 for both the client and attnd (ROCm 6.3 or later)",
     .symbols = symbols,
     .oldest_version = HIP_RELEASE(5, 0),
     .bounce_flags = DRIVER_HOST_MAPPED | HIP_ABI_HOST_COHERENT,
-    .pinning_needs_trust = true,
+    .mirrors_pinned_pages = true,
     .error_text = error_text,
     .why_no_gpu = why_no_gpu,
+    .misses_gpu = misses_gpu,
     .describe = describe,
     .context_open = context_open,
     .context_swap = context_swap,
     .launch = launch_kernel,
     .import_fd = import_fd,
+    .undo_map = undo_map,
+    .import_ipc = import_ipc,
 };

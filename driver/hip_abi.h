@@ -9,6 +9,7 @@ enum {
     HIP_ABI_INTEGRATED = 16,
     HIP_ABI_PROCESSORS = 63,
     HIP_ABI_SHARED_BYTES = 74,
+    HIP_ABI_VIRTUAL_MEMORY = 89,
 
     HIP_ABI_HOST_COHERENT = 0x40000000,
     HIP_ABI_LAUNCH_BUFFER = 1,
@@ -59,6 +60,7 @@ enum {
     MUST(ipc_open, hipIpcOpenMemHandle)                            \
     MUST(ipc_close, hipIpcCloseMemHandle)                          \
     MUST(get_range, hipMemGetAddressRange)                         \
+    MAY(clear_error, hipGetLastError)                              \
     MAY(exchange_capture_mode, hipThreadExchangeStreamCaptureMode) \
     MAY(handle_import, hipMemImportFromShareableHandle)            \
     MAY(handle_release, hipMemRelease)                             \

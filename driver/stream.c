@@ -14,6 +14,14 @@ void stream_check(struct stream *stream, int code, const char *action)
         stream->status = driver_check(&stream->card->driver, code, action, stream->error);
 }
 
+void stream_use_own(struct stream *stream, void **handle, int priority)
+{
+    if (!*handle)
+        stream_check(stream, stream->card->driver.stream_create(handle, DRIVER_STREAM_NON_BLOCKING, priority),
+                     "create a stream");
+    stream->handle = *handle;
+}
+
 void stream_launch(struct stream *stream, const struct gpu_launch *launch)
 {
     const struct driver *driver = &stream->card->driver;

@@ -14,6 +14,10 @@ struct stream {
 
 void stream_init(struct stream *stream, struct card *card, void *handle, attnd_error *error);
 
+/* Moves to a stream that the caller keeps in `handle`, and creates that if it is NULL. A stream is not made
+ * before it is needed because HIP gives it a hardware queue, which keeps an idle RDNA3 card at full load. */
+void stream_use_own(struct stream *stream, void **handle, int priority);
+
 /* Notes the result of a driver call that was made for the stream. */
 void stream_check(struct stream *stream, int code, const char *action);
 

@@ -6,6 +6,9 @@ struct library;
 /* `name` is a path, or a file name for the system to search for. NULL on failure. */
 struct library *library_open(const char *name);
 
+/* Opens the file `name` in the folder that holds `path`. */
+struct library *library_open_beside(const char *path, const char *name);
+
 /* Why this thread's last library_open() failed. */
 const char *library_failure(void);
 

@@ -17,6 +17,9 @@ const char *process_variable(const char *name);
 /* As pthread_atfork(). It does nothing on a system that has no fork(). */
 void process_on_fork(void (*before)(void), void (*in_parent)(void), void (*in_child)(void));
 
+/* Sets a variable that is not set yet. No other thread may be running. */
+void process_default_variable(const char *name, const char *value);
+
 /* How many handles it may have open. */
 uint64_t process_handle_limit(void);
 

@@ -15,4 +15,7 @@ attnd_status shm_map(os_handle shm, uint64_t bytes, char **data, attnd_error *er
  * failure. */
 char *shm_map_again(char *data, uint64_t bytes);
 
+/* Keeps a mapping's pages out of swap until it is unmapped, if the process's limit allows. */
+void shm_lock(char *data, uint64_t bytes);
+
 void shm_unmap(char *data, uint64_t bytes);

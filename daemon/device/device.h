@@ -18,6 +18,7 @@ struct device_info {
     char pci_address[32];
     uint64_t memory_bytes;
     bool shares_host_memory;  /* computes in pinned host memory with no copy */
+    bool is_integrated;       /* a GPU that does so */
     bool pinning_needs_trust; /* a client that changes pinned pages can stall the whole device */
     uint64_t pin_from_bytes;  /* host buffers this large are worth pinning; UINT64_MAX: none are */
     uint64_t slice_ns;        /* how long a slice should be when others are waiting */
@@ -46,7 +47,8 @@ struct device_ops {
     /* Pins host memory. Work on memory that is not pinned still runs, staged. NULL if never worth it. */
     attnd_status (*pin)(struct device *device, void *host, uint64_t bytes, struct memory **memory,
                         attnd_error *error);
-    /* NULL if the device cannot import. */
+    /* NULL if the device cannot import. Any thread may call it, since an IPC handle can take seconds to fail.
+     */
     attnd_status (*import)(struct device *device, const struct import *import, struct memory **memory,
                            attnd_error *error);
     /* Undoes any of the three. No slice in flight uses the memory. */
@@ -82,9 +84,17 @@ struct device_options {
 attnd_status cpu_device_open(const struct device_options *options, struct device **device,
                              attnd_error *error);
 
+/* Sets the runtimes' variables as a daemon needs them. Call it before any other thread starts. */
+void gpu_device_tune_environment(void);
+
 /* How many GPUs a runtime shows, supported or not; or why it has none to show, with the remedy. */
 attnd_status gpu_device_count(enum device_backend backend, const struct device_options *options,
                               unsigned *count, attnd_error *error);
+
+/* Fails for a chip that is not supported. It does not open the GPU. */
+attnd_status gpu_device_is_integrated(enum device_backend backend, unsigned ordinal,
+                                      const struct device_options *options, bool *is_integrated,
+                                      attnd_error *error);
 
 /* The ordinal of the GPU at a PCI address. */
 attnd_status gpu_device_find(enum device_backend backend, const struct device_options *options,

@@ -32,16 +32,18 @@ static inline struct buffer *buffer_of(attnd_buffer *wire)
 attnd_status buffer_new_host(struct object_registry *registry, struct account *account, os_handle fd,
                              uint64_t bytes, struct buffer **buffer, attnd_error *error);
 
-/* It has no memory until its worker calls buffer_allocate() or buffer_import(), according to its kind. */
+/* It has no memory until buffer_allocate() or buffer_import(), according to its kind. */
 attnd_status buffer_new_on_device(struct object_registry *registry, struct device *home,
                                   struct account *account, enum buffer_kind kind, uint64_t bytes,
                                   struct buffer **buffer, attnd_error *error);
 
-/* These three run on a worker. */
+/* On its worker. */
 attnd_status buffer_allocate(struct buffer *buffer, attnd_error *error);
+
+/* On any thread. */
 attnd_status buffer_import(struct buffer *buffer, const struct import *import, attnd_error *error);
 
-/* Pins a host buffer if a tensor of this size makes that worth it and the user may. `pinned` is NULL
- * otherwise, which is no failure: the device then stages. */
+/* On the device's worker. Pins a host buffer if a tensor of this size makes that worth it and the user may.
+ * `pinned` is NULL otherwise, which is no failure: the device then stages. */
 attnd_status buffer_pin(struct buffer *buffer, struct device *device, uint64_t tensor_bytes,
                         struct memory **pinned, attnd_error *error);

@@ -88,13 +88,23 @@ static attnd_status engine_refuse_device(const struct engine *engine, const char
                      names);
 }
 
+/* An integrated GPU has a small part of a card's speed, and a client's caches would stay on it. */
+static bool engine_passes_over(const struct engine *engine, const struct device_info *info)
+{
+    for (unsigned i = 0; info->is_integrated && i < engine->worker_count; i++)
+        if (!engine->workers[i]->device->info.shares_host_memory)
+            return true;
+    return false;
+}
+
 attnd_status engine_find_device(struct engine *engine, const char *field, const char *name,
                                 struct worker **worker, attnd_error *error)
 {
     *worker = NULL;
     for (unsigned i = 0; i < engine->worker_count; i++) {
         const struct device_info *info = &engine->workers[i]->device->info;
-        bool suits = !*name || strcasecmp(name, info->name) == 0 || strcasecmp(name, info->pci_address) == 0;
+        bool suits = *name ? strcasecmp(name, info->name) == 0 || strcasecmp(name, info->pci_address) == 0
+                           : !engine_passes_over(engine, info);
 
         if (suits && (!*worker || worker_is_less_loaded(engine->workers[i], *worker)))
             *worker = engine->workers[i];

@@ -35,7 +35,8 @@ void engine_destroy(struct engine *engine);
 attnd_status engine_add_device(struct engine *engine, enum device_backend backend, unsigned ordinal,
                                const struct device_options *options, attnd_error *error);
 
-/* By name or PCI address; "" is the least loaded. `field` is blamed if there is none. */
+/* By name or PCI address; "" is the least loaded, but no integrated GPU beside a card. `field` is blamed if
+ * there is none. */
 attnd_status engine_find_device(struct engine *engine, const char *field, const char *name,
                                 struct worker **worker, attnd_error *error);
 

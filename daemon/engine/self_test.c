@@ -86,8 +86,7 @@ attnd_status self_test_run(struct device *device, uint64_t hang_ns, attnd_error 
     TRY(self_test_compute(test, device, hang_ns, error));
     TRY(verdict_reach(&test->op, NULL, NULL, &verdict, error));
     if (!verdict.passed)
-        return error_set(error, ATTND_UNSUPPORTED,
-                         "%s (%s) gets a test op wrong; check its driver, or start with --device cpu",
+        return error_set(error, ATTND_SYSTEM, "%s (%s) gets a test op wrong; check its driver",
                          device->info.name, device->info.arch);
     return ATTND_OK;
 }

@@ -1,5 +1,7 @@
 #include "daemon/server/call.h"
 
+#include <errno.h>
+
 #include "base/cleanup.h"
 #include "daemon/server/report.h"
 #include "daemon/server/verbs.h"
@@ -134,6 +136,29 @@ attnd_status call_post(struct call *call, struct worker *worker, struct queue *q
     call->task.run = run;
     worker_post(worker, &call->task);
     return ATTND_PENDING;
+}
+
+static void *call_thread_main(void *context)
+{
+    struct call *call = context;
+
+    call->task.run(&call->task);
+    mailbox_post(&call->peer->server->engine->finished, &call->task.link);
+    return NULL;
+}
+
+static void on_thread_finished(struct task *task)
+{
+    pthread_join(call_of(task)->thread, NULL);
+    call_end(call_of(task));
+}
+
+attnd_status call_spawn(struct call *call, attnd_status (*run)(struct task *task), attnd_error *error)
+{
+    call->task.run = run;
+    call->task.finish = on_thread_finished;
+    errno = pthread_create(&call->thread, NULL, call_thread_main, call);
+    return errno ? error_from_errno(error, "cannot start a thread") : ATTND_PENDING;
 }
 
 attnd_status call_post_op(struct call *call)

@@ -22,6 +22,7 @@ struct call {
     struct task task;      /* its error is the call's */
     struct op_task *op;    /* posted in place of `task`, if there is one */
     struct worker *worker; /* that has it */
+    pthread_t thread;      /* that has it instead, after call_spawn() */
 
     struct object *held[CALL_MAX_HELD]; /* references, dropped when it ends */
     struct sequence *sequence;          /* that it acts on, or forks */
@@ -51,6 +52,9 @@ void call_start(struct call *call, size_t length, struct packet_handles *fds);
 /* Posts the call's task, to run in its turn on `queue` or, with NULL, as soon as it reaches the worker. */
 attnd_status call_post(struct call *call, struct worker *worker, struct queue *queue,
                        attnd_status (*run)(struct task *task));
+
+/* Runs the call's task on a thread of its own, for what may block for seconds. It cannot be cancelled. */
+attnd_status call_spawn(struct call *call, attnd_status (*run)(struct task *task), attnd_error *error);
 
 /* Posts the call's op. */
 attnd_status call_post_op(struct call *call);

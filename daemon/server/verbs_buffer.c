@@ -82,5 +82,7 @@ attnd_status verb_buffer_import(struct call *call, attnd_error *error)
     TRY(buffer_new_on_device(&call->peer->server->engine->objects, worker->device, account, BUFFER_IMPORTED,
                              arguments->bytes, &buffer, error));
     call_set_buffer(call, buffer);
-    return call_post(call, worker, NULL, run_import);
+    /* HIP may wait 10 s for a handle's exporter to answer. */
+    return arguments->has_ipc_handle ? call_spawn(call, run_import, error)
+                                     : call_post(call, worker, NULL, run_import);
 }

@@ -18,6 +18,17 @@ struct library *library_open(const char *name)
     return dlopen(name, OPEN_FLAGS);
 }
 
+struct library *library_open_beside(const char *path, const char *name)
+{
+    const char *slash = strrchr(path, '/');
+    char beside[PATH_MAX];
+
+    if (!slash)
+        return NULL;
+    snprintf(beside, sizeof beside, "%.*s/%s", (int)(slash - path), path, name);
+    return library_open(beside);
+}
+
 const char *library_failure(void)
 {
     return dlerror();

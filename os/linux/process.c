@@ -27,6 +27,11 @@ void process_on_fork(void (*before)(void), void (*in_parent)(void), void (*in_ch
     pthread_atfork(before, in_parent, in_child);
 }
 
+void process_default_variable(const char *name, const char *value)
+{
+    setenv(name, value, false);
+}
+
 uint64_t process_handle_limit(void)
 {
     struct rlimit files = {1024, 1024};

@@ -69,6 +69,12 @@ char *shm_map_again(char *data, uint64_t bytes)
     return mapping == MAP_FAILED ? NULL : mapping;
 }
 
+/* Sanitizers replace mlock() with nothing. */
+void shm_lock(char *data, uint64_t bytes)
+{
+    mlock2(data, bytes, 0);
+}
+
 void shm_unmap(char *data, uint64_t bytes)
 {
     munmap(data, bytes);

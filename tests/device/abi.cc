@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <type_traits>
 
+#define _Static_assert static_assert
 #include "driver/driver.h"
 
 #define SAME(ours, theirs) static_assert((long)(ours) == (long)(theirs), #ours " is not " #theirs)
@@ -38,6 +39,7 @@ template <class R, class... A, class S, class... B> constexpr bool callable_as(R
 SAME(HIP_ABI_PROPERTIES_BYTES, sizeof(hipDeviceProp_t));
 SAME(HIP_ABI_ARCH_OFFSET, offsetof(hipDeviceProp_t, gcnArchName));
 SAME(DRIVER_IPC_LAZY_PEER_ACCESS, hipIpcMemLazyEnablePeerAccess);
+SAME(HIP_ABI_VIRTUAL_MEMORY, hipDeviceAttributeVirtualMemoryManagementSupported);
 #else
 #define hipGetDevicePropertiesR0600 hipGetDeviceProperties
 SAME(HIP_ABI_PROPERTIES_BYTES_BEFORE_6, sizeof(hipDeviceProp_t));
@@ -84,6 +86,7 @@ BOTH(DRIVER_CONTEXT_DESTROYED, hipErrorContextIsDestroyed, CUDA_ERROR_CONTEXT_IS
 BOTH(DRIVER_ASSERT, hipErrorAssert, CUDA_ERROR_ASSERT);
 BOTH(DRIVER_FIRST_EXCEPTION, DRIVER_FIRST_EXCEPTION, CUDA_ERROR_HARDWARE_STACK_ERROR);
 BOTH(DRIVER_LAUNCH_FAILURE, hipErrorLaunchFailure, CUDA_ERROR_LAUNCH_FAILED);
+BOTH(DRIVER_NOT_SUPPORTED, hipErrorNotSupported, CUDA_ERROR_NOT_SUPPORTED);
 BOTH(DRIVER_STREAM_NON_BLOCKING, hipStreamNonBlocking, CU_STREAM_NON_BLOCKING);
 BOTH(DRIVER_EVENT_UNTIMED, hipEventDisableTiming, CU_EVENT_DISABLE_TIMING);
 BOTH(DRIVER_HOST_MAPPED, hipHostMallocMapped, CU_MEMHOSTALLOC_DEVICEMAP);

@@ -99,3 +99,22 @@ foreach name, arguments : card_runs
     timeout: 300,
   )
 endforeach
+
+if standin_targets.length() > 0
+  attnd_on_machine = executable(
+    'attnd-on-machine',
+    'machine.c',
+    objects: attnd.extract_all_objects(recursive: false),
+    link_args: '-Wl,--wrap=os_amd_obstacle,--wrap=os_amd_gpus,--wrap=library_open',
+    dependencies: attnd_dependencies,
+  )
+  test(
+    'machine',
+    executable('test_machine', 'exporter.c', 'test_machine.c', dependencies: [card, support]),
+    args: standin_targets[0],
+    env: daemon_environment + {'ATTND': attnd_on_machine.full_path()},
+    depends: [attnd_on_machine] + standin_depends,
+    suite: 'device',
+    timeout: 300,
+  )
+endif

@@ -188,6 +188,67 @@ START_TEST(each_release_computes_and_imports)
 }
 END_TEST
 
+START_TEST(an_import_that_does_not_map_is_refused)
+{
+    struct exporter exporter;
+    struct memory *memory;
+
+    standin.version = _i ? standin_version(7, 2) : standin_version(6, 3);
+    rig_setup();
+    ck_assert(exporter_open(&exporter, &hip_runtime, rig_options.hip_library, true));
+    standin.skips_mappings = true;
+    ASSERT_FAILS(import(&exporter, EXPORT_BYTES, &memory), ATTND_INVALID, "fd: ");
+    standin.skips_mappings = false;
+    standin.old_kernel = true;
+    ASSERT_FAILS(import(&exporter, EXPORT_BYTES, &memory), ATTND_UNSUPPORTED, "too old to import by fd");
+    standin.old_kernel = false;
+    ASSERT_OK(use_import(&exporter));
+    exporter_close(&exporter);
+    rig_close();
+}
+END_TEST
+
+START_TEST(a_handle_that_the_kernels_driver_cannot_open_names_the_remedy)
+{
+    struct exporter exporter;
+    struct memory *memory;
+
+    rig_setup();
+    ck_assert(exporter_open(&exporter, &hip_runtime, rig_options.hip_library, false));
+    standin.in_tree_driver = true;
+    unsetenv("HSA_ENABLE_IPC_MODE_LEGACY");
+    ASSERT_FAILS(import(&exporter, EXPORT_BYTES, &memory), ATTND_INVALID,
+                 "HSA_ENABLE_IPC_MODE_LEGACY=0 for both the client and attnd (ROCm 6.3 or later)");
+    setenv("HSA_ENABLE_IPC_MODE_LEGACY", "0", true);
+    ASSERT_OK(use_import(&exporter));
+    exporter_close(&exporter);
+    rig_close();
+}
+END_TEST
+
+START_TEST(a_failure_is_not_left_for_the_callers_next_launch)
+{
+    struct card card;
+
+    standin.version = standin_version(7, 2);
+    fail_next("hipDeviceGetAttribute", DRIVER_INVALID_VALUE);
+    ASSERT_FAILS(card_open(&card, &hip_runtime, rig_options.hip_library, 0, false, &rig.error), ATTND_SYSTEM,
+                 "describe");
+    ck_assert_int_eq(card.driver.clear_error(), DRIVER_OK);
+}
+END_TEST
+
+START_TEST(an_integrated_chip_is_known_though_hip_does_not_mark_it)
+{
+    bool is_integrated = false;
+
+    standin.version = standin_version(6, 1);
+    pose_as("gfx1103");
+    ASSERT_OK(gpu_device_is_integrated(BACKEND_HIP, 0, &rig_options, &is_integrated, &rig.error));
+    ck_assert(is_integrated);
+}
+END_TEST
+
 START_TEST(an_integrated_gpu_computes_in_place)
 {
     struct work work;
@@ -415,6 +476,10 @@ int main(int argc, char **argv)
     tcase_add_test(tests, what_is_missing_is_named);
     tcase_add_test(tests, a_gpu_is_found_by_its_pci_address);
     tcase_add_loop_test(tests, each_release_computes_and_imports, 0, ARRAY_SIZE(releases));
+    tcase_add_loop_test(tests, an_import_that_does_not_map_is_refused, 0, 2);
+    tcase_add_test(tests, a_handle_that_the_kernels_driver_cannot_open_names_the_remedy);
+    tcase_add_test(tests, a_failure_is_not_left_for_the_callers_next_launch);
+    tcase_add_test(tests, an_integrated_chip_is_known_though_hip_does_not_mark_it);
     tcase_add_test(tests, an_integrated_gpu_computes_in_place);
     tcase_add_test(tests, an_inline_op_makes_one_copy_and_no_allocation);
     tcase_add_test(tests, the_pool_reuses_memory_until_it_is_needed_or_trimmed);

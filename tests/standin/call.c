@@ -5,6 +5,21 @@
 pthread_mutex_t call_lock = PTHREAD_MUTEX_INITIALIZER;
 _Thread_local int call_device;
 
+static _Thread_local enum hip_error last_error;
+
+enum hip_error call_fail(enum hip_error error)
+{
+    return last_error = error;
+}
+
+HIP_CALL(hipGetLastError, void)
+{
+    const enum hip_error error = last_error;
+
+    last_error = HIP_OK;
+    return error;
+}
+
 enum hip_error call_begin(const char *name)
 {
     size_t length = strlen(standin.fail_name);
@@ -13,10 +28,12 @@ enum hip_error call_begin(const char *name)
 
     pthread_mutex_lock(&call_lock);
     standin.calls++;
+    if (standin.version < standin_version(7, 0))
+        last_error = HIP_OK;
     if (standin.lost)
         return HIP_ILLEGAL_ADDRESS;
     if ((length == 0 || named) && standin_strikes(&standin.fail_in))
-        return (enum hip_error)standin.fail_error;
+        return call_fail((enum hip_error)standin.fail_error);
     return HIP_OK;
 }
 
@@ -58,6 +75,8 @@ const char *hipGetErrorString(enum hip_error error)
         return "the memory is registered already";
     case HIP_NOT_REGISTERED:
         return "the memory is not registered";
+    case HIP_NOT_SUPPORTED:
+        return "operation not supported";
     }
     return "unknown error";
 }

@@ -21,10 +21,14 @@ enum hip_error {
     HIP_ILLEGAL_ADDRESS = 700,
     HIP_ALREADY_REGISTERED = 712,
     HIP_NOT_REGISTERED = 713,
+    HIP_NOT_SUPPORTED = 801,
 };
 
 extern pthread_mutex_t call_lock;
 extern _Thread_local int call_device; /* as set by hipSetDevice() */
+
+/* Returns `error`, and leaves it for hipGetLastError(). Before ROCm 7, the next call clears it. */
+enum hip_error call_fail(enum hip_error error);
 
 /* Takes the lock, and says whether the call is to fail. */
 enum hip_error call_begin(const char *name);

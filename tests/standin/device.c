@@ -1,4 +1,5 @@
 /* The HIP calls that describe and choose devices. */
+#include <dlfcn.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -9,6 +10,7 @@ enum attribute {
     ATTRIBUTE_INTEGRATED = 16,
     ATTRIBUTE_PROCESSORS = 63,
     ATTRIBUTE_SHARED_BYTES = 74,
+    ATTRIBUTE_VIRTUAL_MEMORY = 89,
 };
 
 #define CALL_BEGIN_ON(device)                       \
@@ -21,6 +23,10 @@ HIP_CALL(hipInit, unsigned flags)
     CALL_BEGIN();
     if (flags != 0)
         return HIP_INVALID_VALUE;
+    if (standin.comgr && !dlopen(standin.comgr, RTLD_NOW))
+        standin.device_count = 0;
+    standin_say("kernel arguments in %s memory\n",
+                standin_number("HIP_FORCE_DEV_KERNARG", 0) ? "device" : "host");
     return standin.device_count > 0 ? HIP_OK : HIP_NO_DEVICE;
 }
 
@@ -103,13 +109,16 @@ HIP_CALL(hipDeviceGetAttribute, int *value, enum attribute attribute, int device
 
     switch (attribute) {
     case ATTRIBUTE_INTEGRATED:
-        *value = standin.devices[device].integrated;
+        *value = standin.devices[device].integrated && standin.version >= standin_version(6, 2);
         return HIP_OK;
     case ATTRIBUTE_PROCESSORS:
         *value = (int)(counts_pairs ? standin.processors / 2 : standin.processors);
         return HIP_OK;
     case ATTRIBUTE_SHARED_BYTES:
         *value = LDS_BYTES;
+        return HIP_OK;
+    case ATTRIBUTE_VIRTUAL_MEMORY:
+        *value = !standin.old_kernel;
         return HIP_OK;
     }
     return HIP_INVALID_VALUE;

@@ -47,6 +47,9 @@ standin_alias = custom_target(
 )
 standin_depends += standin_alias
 
+# As in PyTorch's wheels, its file lacks the name that it is opened by.
+standin_depends += shared_module('amd_comgr', 'comgr.c', link_args: '-Wl,-soname,libamd_comgr-standin.so.3')
+
 # The address sanitizer's instrumentation, without its run-time library: each access calls a hook in access.c.
 # Vectorising would join accesses that are apart on the card.
 standin_kernel_flags = standin_flags + [

@@ -9,7 +9,7 @@ enum region_kind {
     REGION_HOST,       /* from hipHostMalloc() */
     REGION_REGISTERED, /* from hipHostRegister() */
     REGION_OPENED,     /* from hipIpcOpenMemHandle() */
-    REGION_MAPPED,     /* from hipMemMap() and hipMemSetAccess() */
+    REGION_MAPPED,     /* from hipMemMap() */
 };
 
 struct region {

@@ -5,12 +5,14 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "os/clock.h"
 #include "os/handle.h"
 #include "tests/standin/region.h"
 #include "tests/standin/stream.h"
 
 #define IPC_MAGIC 0x5354414E44494EULL
 #define HANDLE_TYPE_FD 1
+#define EXPORTER_TIMEOUT_NS (10 * NS_PER_S)
 
 struct ipc_handle {
     uint64_t magic, bytes;
@@ -39,13 +41,35 @@ static enum hip_error region_export(struct region *region)
     return HIP_OK;
 }
 
+static bool uses_dma_buf(void)
+{
+    return standin.version >= standin_version(6, 3) && standin_number("HSA_ENABLE_IPC_MODE_LEGACY", 1) == 0;
+}
+
+/* In dma-buf mode the importer keeps trying to reach the exporter, and other threads' calls go on meanwhile.
+ */
+static int open_exported(const struct ipc_handle *handle)
+{
+    const uint64_t end_ns = clock_ns() + (uses_dma_buf() ? EXPORTER_TIMEOUT_NS : 0);
+    char path[64];
+    int fd;
+
+    snprintf(path, sizeof(path), "/proc/%d/fd/%d", handle->pid, handle->fd);
+    while ((fd = open(path, O_RDWR | O_CLOEXEC)) < 0 && clock_ns() < end_ns) {
+        pthread_mutex_unlock(&call_lock);
+        usleep(1000);
+        pthread_mutex_lock(&call_lock);
+    }
+    return fd;
+}
+
 HIP_CALL(hipIpcGetMemHandle, struct ipc_handle *handle, void *address)
 {
     CALL_BEGIN();
     stream_drain_all();
     struct region *region = region_on_card(address, 1);
-    if (!region || region->kind != REGION_DEVICE)
-        return HIP_INVALID_VALUE;
+    if (!region || region->kind != REGION_DEVICE || (standin.in_tree_driver && !uses_dma_buf()))
+        return call_fail(HIP_INVALID_VALUE);
     if (region->fd < 0 && region_export(region) != HIP_OK)
         return HIP_OUT_OF_MEMORY;
     *handle =
@@ -56,12 +80,9 @@ HIP_CALL(hipIpcGetMemHandle, struct ipc_handle *handle, void *address)
 HIP_CALL(hipIpcOpenMemHandle, void **address, struct ipc_handle handle, unsigned flags)
 {
     CALL_BEGIN();
-    char path[64];
-
-    if (handle.magic != IPC_MAGIC || flags != 1)
-        return HIP_INVALID_VALUE;
-    snprintf(path, sizeof(path), "/proc/%d/fd/%d", handle.pid, handle.fd);
-    AUTO_CLOSE int fd = open(path, O_RDWR | O_CLOEXEC);
+    if (handle.magic != IPC_MAGIC || flags != 1 || (standin.in_tree_driver && !uses_dma_buf()))
+        return call_fail(HIP_INVALID_VALUE);
+    AUTO_CLOSE int fd = open_exported(&handle);
     void *pages = mmap(NULL, handle.bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
     if (pages == MAP_FAILED)
         return HIP_INVALID_VALUE;
@@ -113,18 +134,20 @@ HIP_CALL_SINCE(6, 2, hipMemExportToShareableHandle, int *fd, struct backing *bac
     return *fd >= 0 ? HIP_OK : HIP_OUT_OF_MEMORY;
 }
 
-HIP_CALL_SINCE(6, 2, hipMemImportFromShareableHandle, struct backing **backing, void *shared, int type)
+HIP_CALL_SINCE(5, 3, hipMemImportFromShareableHandle, struct backing **backing, void *shared, int type)
 {
     CALL_BEGIN();
     bool by_value = standin.version >= standin_version(7, 1);
 
-    if (type != HANDLE_TYPE_FD || by_value != ((uintptr_t)shared <= INT32_MAX))
+    if (standin.version < standin_version(6, 2))
+        return HIP_NOT_SUPPORTED;
+    if (standin.old_kernel || type != HANDLE_TYPE_FD || by_value != ((uintptr_t)shared <= INT32_MAX))
         return HIP_INVALID_VALUE;
     AUTO_CLOSE int fd = fcntl(by_value ? (int)(uintptr_t)shared : *(int *)shared, F_DUPFD_CLOEXEC, 0);
     return backing_new(backing, &fd);
 }
 
-HIP_CALL_SINCE(6, 2, hipMemRelease, struct backing *backing)
+HIP_CALL_SINCE(5, 3, hipMemRelease, struct backing *backing)
 {
     CALL_BEGIN();
     close(backing->fd);
@@ -133,7 +156,7 @@ HIP_CALL_SINCE(6, 2, hipMemRelease, struct backing *backing)
     return HIP_OK;
 }
 
-HIP_CALL_SINCE(6, 2, hipMemAddressReserve, void **address, size_t bytes, size_t alignment, void *hint,
+HIP_CALL_SINCE(5, 3, hipMemAddressReserve, void **address, size_t bytes, size_t alignment, void *hint,
                uint64_t flags)
 {
     CALL_BEGIN();
@@ -146,7 +169,7 @@ HIP_CALL_SINCE(6, 2, hipMemAddressReserve, void **address, size_t bytes, size_t 
     return HIP_OK;
 }
 
-HIP_CALL_SINCE(6, 2, hipMemAddressFree, void *address, size_t bytes)
+HIP_CALL_SINCE(5, 3, hipMemAddressFree, void *address, size_t bytes)
 {
     CALL_BEGIN();
     if (region_on_card(address, 1) || munmap(address, bytes) != 0)
@@ -155,7 +178,7 @@ HIP_CALL_SINCE(6, 2, hipMemAddressFree, void *address, size_t bytes)
     return HIP_OK;
 }
 
-HIP_CALL_SINCE(6, 2, hipMemMap, void *address, size_t bytes, size_t offset, struct backing *backing,
+HIP_CALL_SINCE(5, 3, hipMemMap, void *address, size_t bytes, size_t offset, struct backing *backing,
                uint64_t flags)
 {
     CALL_BEGIN();
@@ -163,27 +186,31 @@ HIP_CALL_SINCE(6, 2, hipMemMap, void *address, size_t bytes, size_t offset, stru
 
     if (flags != 0 || fstat(backing->fd, &file) != 0 || offset + bytes > (size_t)file.st_size)
         return HIP_INVALID_VALUE;
-    return map_at(address, bytes, PROT_NONE, backing->fd, offset) ? HIP_OK : HIP_INVALID_VALUE;
-}
-
-HIP_CALL_SINCE(6, 2, hipMemSetAccess, void *address, size_t bytes, const void *rights, size_t count)
-{
-    CALL_BEGIN();
-    if (!rights || count == 0 || mprotect(address, bytes, PROT_READ | PROT_WRITE) != 0)
-        return HIP_INVALID_VALUE;
-    if (!region_on_card(address, bytes))
+    if (!standin.skips_mappings && map_at(address, bytes, PROT_NONE, backing->fd, offset))
         region_add(REGION_MAPPED, address, NULL, bytes);
     return HIP_OK;
 }
 
+HIP_CALL_SINCE(5, 3, hipMemSetAccess, void *address, size_t bytes, const void *rights, size_t count)
+{
+    CALL_BEGIN();
+    if (!rights || count == 0 || !region_on_card(address, bytes) ||
+        mprotect(address, bytes, PROT_READ | PROT_WRITE) != 0)
+        return HIP_INVALID_VALUE;
+    return HIP_OK;
+}
+
 /* Unlike hipFree(), this waits for no stream. */
-HIP_CALL_SINCE(6, 2, hipMemUnmap, void *address, size_t bytes)
+HIP_CALL_SINCE(5, 3, hipMemUnmap, void *address, size_t bytes)
 {
     CALL_BEGIN();
     struct region *region = region_on_card(address, bytes);
 
-    if (region)
-        region_remove(region);
+    if (!region && standin.version < standin_version(7, 0))
+        standin_abort("hipMemUnmap: %p is not mapped, and this release follows a null pointer", address);
+    if (!region)
+        return HIP_INVALID_VALUE;
+    region_remove(region);
     void *hole =
         mmap(address, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED, -1, 0);
     return hole != MAP_FAILED ? HIP_OK : HIP_INVALID_VALUE;

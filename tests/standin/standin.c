@@ -22,6 +22,16 @@ void standin_abort(const char *format, ...)
     abort();
 }
 
+void standin_say(const char *format, ...)
+{
+    va_list arguments;
+
+    va_start(arguments, format);
+    if (standin.verbose)
+        vfprintf(stderr, format, arguments);
+    va_end(arguments);
+}
+
 static const char *text_setting(const char *name, const char *fallback)
 {
     const char *value = getenv(name);
@@ -29,7 +39,7 @@ static const char *text_setting(const char *name, const char *fallback)
     return value ? value : fallback;
 }
 
-static uint64_t number_setting(const char *name, uint64_t fallback)
+uint64_t standin_number(const char *name, uint64_t fallback)
 {
     const char *value = getenv(name);
     char *end;
@@ -44,7 +54,7 @@ static uint64_t number_setting(const char *name, uint64_t fallback)
 
 static void read_devices(void)
 {
-    uint64_t integrated = number_setting("STANDIN_INTEGRATED", 0);
+    uint64_t integrated = standin_number("STANDIN_INTEGRATED", 0);
     const char *list = text_setting("STANDIN_ARCH", "gfx90a");
 
     while (*list && standin.device_count < STANDIN_MAX_DEVICES) {
@@ -71,12 +81,17 @@ __attribute__((constructor)) static void read_settings(void)
 
     read_devices();
     read_version();
-    standin.processors = (unsigned)number_setting("STANDIN_PROCESSORS", 12);
-    standin.memory_bytes = number_setting("STANDIN_MEMORY_MIB", 16384) * MIB;
+    standin.processors = (unsigned)standin_number("STANDIN_PROCESSORS", 12);
+    standin.memory_bytes = standin_number("STANDIN_MEMORY_MIB", 16384) * MIB;
     snprintf(standin.fail_name, sizeof(standin.fail_name), "%s", fail_name);
-    standin.fail_in = number_setting("STANDIN_FAIL", *fail_name ? 1 : 0);
-    standin.fail_error = (int)number_setting("STANDIN_FAIL_ERROR", HIP_OUT_OF_MEMORY);
-    standin.fault_in = number_setting("STANDIN_FAULT", 0);
-    standin.hang_in = number_setting("STANDIN_HANG", 0);
+    standin.fail_in = standin_number("STANDIN_FAIL", *fail_name ? 1 : 0);
+    standin.fail_error = (int)standin_number("STANDIN_FAIL_ERROR", HIP_OUT_OF_MEMORY);
+    standin.fault_in = standin_number("STANDIN_FAULT", 0);
+    standin.hang_in = standin_number("STANDIN_HANG", 0);
+    standin.skip_in = standin_number("STANDIN_SKIP", 0);
+    standin.comgr = getenv("STANDIN_COMGR");
+    standin.old_kernel = standin_number("STANDIN_OLD_KERNEL", 0);
+    standin.in_tree_driver = standin_number("STANDIN_IN_TREE_DRIVER", 0);
+    standin.verbose = standin_number("STANDIN_VERBOSE", 0);
     standin.bank_report = getenv("STANDIN_BANK_REPORT");
 }

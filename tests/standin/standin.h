@@ -27,6 +27,7 @@ struct standin {
     uint64_t fail_in;   /* calls */
     uint64_t fault_in;  /* kernels */
     uint64_t hang_in;   /* kernels */
+    uint64_t skip_in;   /* kernels */
     char fail_name[64]; /* if not empty, fail_in counts only calls of this function */
     int fail_error;
 
@@ -34,6 +35,12 @@ struct standin {
     uint64_t calls, launches;
     uint64_t objects; /* live allocations, registrations, mappings, streams, events and modules */
     uint64_t device_bytes, pinned_bytes;
+
+    const char *comgr;   /* a library that must load by this name, or no device is shown; or NULL */
+    bool old_kernel;     /* cannot share memory by descriptor */
+    bool in_tree_driver; /* cannot share memory in the legacy IPC mode */
+    bool verbose;        /* says on stderr what it takes on the card */
+    bool skips_mappings; /* hipMemMap() fails, and reports success all the same */
 
     const char *bank_report; /* a file that is given a line of JSON for each launch, or NULL */
 };
@@ -51,5 +58,11 @@ static inline bool standin_strikes(uint64_t *countdown)
         return false;
     return --*countdown == 0;
 }
+
+/* Writes to stderr, if `verbose` is set. */
+void standin_say(const char *format, ...) __attribute__((format(printf, 1, 2)));
+
+/* One of HIP's own variables, or of the stand-in's. */
+uint64_t standin_number(const char *name, uint64_t fallback);
 
 _Noreturn void standin_abort(const char *format, ...) __attribute__((format(printf, 1, 2)));

@@ -77,6 +77,8 @@ static void card_step(struct stream *stream)
     }
     if (command->is_kernel && standin_strikes(&standin.fault_in))
         card_fault();
+    if (command->is_kernel && standin_strikes(&standin.skip_in))
+        command->run = NULL;
     if (command->run && !standin.lost) {
         pthread_mutex_unlock(&call_lock);
         command->run(command);
@@ -186,6 +188,17 @@ enum hip_error stream_drain_all(void)
     return stream_drain(NULL);
 }
 
+/* Each new stream gets a hardware queue, up to a limit for each priority, and the process keeps them. */
+static void take_hardware_queue(int priority)
+{
+    static unsigned taken[3];
+
+    if (taken[priority + 1] < standin_number("GPU_MAX_HW_QUEUES", 4)) {
+        taken[priority + 1]++;
+        standin_say("hardware queue %u\n", taken[0] + taken[1] + taken[2]);
+    }
+}
+
 HIP_CALL(hipStreamCreateWithPriority, struct stream **created, unsigned flags, int priority)
 {
     CALL_BEGIN();
@@ -199,6 +212,7 @@ HIP_CALL(hipStreamCreateWithPriority, struct stream **created, unsigned flags, i
         return HIP_OUT_OF_MEMORY;
     if (stream == streams + streams_used)
         list_init(&streams[streams_used++].commands);
+    take_hardware_queue(priority);
     stream->open = true;
     standin.objects++;
     *created = stream;

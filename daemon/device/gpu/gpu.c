@@ -73,7 +73,9 @@ static attnd_status gpu_import(struct device *device, const struct import *impor
                                attnd_error *error)
 {
     struct mapping *mapping = NULL;
+    struct context previous;
 
+    TRY(card_enter(&gpu_of(device)->card, &previous, error));
     TRY(mapping_import(&gpu_of(device)->card, import, &mapping, error));
     *memory = &mapping->memory;
     return ATTND_OK;
@@ -191,7 +193,8 @@ static attnd_status describe(const struct card *card, struct device_info *info, 
 
     *info = (struct device_info){
         .shares_host_memory = card->chip.integrated,
-        .pinning_needs_trust = driver->runtime->pinning_needs_trust,
+        .is_integrated = card->chip.integrated,
+        .pinning_needs_trust = driver->runtime->mirrors_pinned_pages,
         .pin_from_bytes = card->chip.integrated ? 0 : PIN_FROM_BYTES,
         .slice_ns = GPU_SLICE_NS,
         .depth = GPU_DEPTH,
@@ -251,6 +254,25 @@ attnd_status gpu_device_count(enum device_backend backend, const struct device_o
     struct driver driver;
 
     return driver_open(&driver, runtime_of(backend), library_of(backend, options), count, error);
+}
+
+void gpu_device_tune_environment(void)
+{
+    hip_tune_environment();
+}
+
+attnd_status gpu_device_is_integrated(enum device_backend backend, unsigned ordinal,
+                                      const struct device_options *options, bool *is_integrated,
+                                      attnd_error *error)
+{
+    struct driver driver;
+    struct chip chip = {0};
+    unsigned count;
+
+    TRY(driver_open(&driver, runtime_of(backend), library_of(backend, options), &count, error));
+    TRY(driver.runtime->describe(&driver, (int)ordinal, options->portable, &chip, error));
+    *is_integrated = chip.integrated;
+    return ATTND_OK;
 }
 
 attnd_status gpu_device_find(enum device_backend backend, const struct device_options *options,

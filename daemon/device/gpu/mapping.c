@@ -40,6 +40,8 @@ attnd_status mapping_pin(const struct card *card, void *host, uint64_t bytes, st
         shm_unmap(mapping->alias, bytes);
         return driver_fail(&card->driver, code, "pin a buffer", error);
     }
+    if (card->driver.runtime->mirrors_pinned_pages)
+        shm_lock(mapping->alias, bytes);
     *pinned = TAKE(mapping);
     return ATTND_OK;
 }
@@ -64,7 +66,7 @@ static int map_range(const struct card *card, const struct mapping *mapping)
         return code;
     code = driver->range_allow(mapping->card_address, mapping->memory.bytes, &access, 1);
     if (code != DRIVER_OK)
-        driver->range_unmap(mapping->card_address, mapping->memory.bytes);
+        driver->runtime->undo_map(driver, mapping->card_address, mapping->memory.bytes);
     return code;
 }
 
@@ -84,13 +86,15 @@ static attnd_status import_fd(const struct card *card, os_handle fd, struct mapp
                               attnd_error *error)
 {
     const struct driver *driver = &card->driver;
+    int code = driver->handle_import ? driver->runtime->import_fd(driver, card->context.ordinal, fd,
+                                                                  mapping->memory.bytes, &mapping->handle)
+                                     : DRIVER_NOT_SUPPORTED;
 
-    if (!driver->handle_import)
-        return error_set(error, ATTND_UNSUPPORTED,
-                         "fd: this %s library cannot import by fd; use an IPC handle",
-                         driver->runtime->title);
-
-    int code = driver->runtime->import_fd(driver, fd, mapping->memory.bytes, &mapping->handle);
+    if (code == DRIVER_NOT_SUPPORTED)
+        return error_set(
+            error, ATTND_UNSUPPORTED,
+            "fd: this %s library, or the kernel's driver, is too old to import by fd; use an IPC handle",
+            driver->runtime->title);
     if (code == DRIVER_OK) {
         code = map_handle(card, mapping);
         if (code != DRIVER_OK)
@@ -111,13 +115,9 @@ static attnd_status import_ipc(const struct driver *driver, const struct import 
     size_t bytes = 0;
 
     memcpy(handle.bytes, import->ipc_handle, sizeof handle.bytes);
-    int code = driver->ipc_open(&mapping->card_address, handle, DRIVER_IPC_LAZY_PEER_ACCESS);
-    /* In early ROCm 5, that flag's value was 0. */
-    if (code == DRIVER_INVALID_VALUE)
-        code = driver->ipc_open(&mapping->card_address, handle, 0);
+    int code = driver->runtime->import_ipc(driver, handle, &mapping->card_address);
     if (code != DRIVER_OK)
-        return refuse_import(driver, code, "ipc_handle", "it must be of a live allocation on this card",
-                             error);
+        return refuse_import(driver, code, "ipc_handle", driver->runtime->ipc_advice, error);
 
     code = driver->get_range(&base, &bytes, mapping->card_address);
     const uint64_t held = base + bytes - mapping->card_address;

@@ -1,6 +1,7 @@
 /* A mapping makes a client's memory reachable by the card: pinned host pages, or an imported GPU allocation.
  * Unmapping waits for every stream, so a mapping keeps the memory alive by itself and can outlast its buffer
- * until the card is idle. It belongs to its device's thread. */
+ * until the card is idle. Any thread that has entered the card may import one; it then belongs to its
+ * device's thread. */
 #pragma once
 
 #include "base/list.h"

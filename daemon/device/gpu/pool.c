@@ -37,12 +37,10 @@ attnd_status pool_open(struct pool *pool, struct card *card, uint64_t idle_limit
 {
     const struct driver *driver = &card->driver;
 
-    *pool = (struct pool){.card = card, .idle_limit = idle_limit};
+    *pool = (struct pool){.card = card, .idle_limit = idle_limit, .priority = priority};
     list_init(&pool->ages);
     for (unsigned i = 0; i < POOL_CLASSES; i++)
         list_init(&pool->classes[i]);
-    TRY(driver_check(driver, driver->stream_create(&pool->stream, DRIVER_STREAM_NON_BLOCKING, priority),
-                     "create a stream", error));
     return driver_check(driver, driver->event_create(&pool->zeroed, DRIVER_EVENT_UNTIMED), "create an event",
                         error);
 }
@@ -56,6 +54,12 @@ void pool_close(struct pool *pool)
         pool->card->driver.event_destroy(pool->zeroed);
     if (pool->stream)
         pool->card->driver.stream_destroy(pool->stream);
+}
+
+static void finish_zeroing(const struct pool *pool)
+{
+    if (pool->stream)
+        pool->card->driver.stream_synchronize(pool->stream);
 }
 
 static void unlist(struct pool *pool, struct block *block)
@@ -117,12 +121,13 @@ attnd_status pool_take_zeroed(struct pool *pool, uint64_t bytes, struct block **
     struct stream stream;
 
     TRY(pool_take(pool, bytes, block, error));
-    stream_init(&stream, pool->card, pool->stream, error);
+    stream_init(&stream, pool->card, NULL, error);
+    stream_use_own(&stream, &pool->stream, pool->priority);
     stream_zero(&stream, (*block)->memory.address, bytes);
     stream_record(&stream, pool->zeroed);
     if (stream.status != ATTND_OK) {
         /* With no event to wait for, the block's next user could be zeroed in mid-flight. */
-        pool->card->driver.stream_synchronize(pool->stream);
+        finish_zeroing(pool);
         pool_give(pool, TAKE(*block));
         return stream.status;
     }
@@ -132,7 +137,7 @@ attnd_status pool_take_zeroed(struct pool *pool, uint64_t bytes, struct block **
 
 void pool_await_zeroing(const struct pool *pool, struct stream *stream, uint64_t *seen)
 {
-    if (*seen == pool->zeroings)
+    if (*seen == pool->zeroings || stream->status != ATTND_OK)
         return;
     stream_check(stream, pool->card->driver.stream_wait(stream->handle, pool->zeroed, 0),
                  "wait for an event");
@@ -155,7 +160,7 @@ void pool_trim(struct pool *pool, uint64_t keep_bytes)
     if (pool->idle_bytes <= keep_bytes)
         return;
     /* A block may have come back before its zeroing ran. */
-    pool->card->driver.stream_synchronize(pool->stream);
+    finish_zeroing(pool);
     list_for_each_safe (struct block, block, &pool->ages, by_age) {
         if (pool->idle_bytes <= keep_bytes)
             break;

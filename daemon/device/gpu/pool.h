@@ -22,7 +22,8 @@ struct pool {
     struct list classes[POOL_CLASSES];
     struct list ages; /* oldest first */
 
-    void *stream;      /* zeroes blocks */
+    void *stream; /* zeroes blocks; NULL until its first use */
+    int priority;
     void *zeroed;      /* an event behind the last of that */
     uint64_t zeroings; /* how often it has been recorded */
 };

@@ -20,18 +20,6 @@ static _Atomic uint32_t *signal_word(const struct gpu_slot *slot)
     return (_Atomic uint32_t *)(void *)(slot->host + SLOT_BYTES);
 }
 
-static attnd_status open_streams(struct gpu_slot *slot, const int priorities[2], attnd_error *error)
-{
-    const struct driver *driver = driver_of(slot);
-
-    for (int i = 0; i < 2; i++)
-        TRY(driver_check(
-            driver,
-            driver->stream_create(&slot->streams[i].handle, DRIVER_STREAM_NON_BLOCKING, priorities[i]),
-            "create a stream", error));
-    return ATTND_OK;
-}
-
 static attnd_status open_event(const struct driver *driver, void **event, unsigned flags, attnd_error *error)
 {
     return driver_check(driver, driver->event_create(event, flags), "create an event", error);
@@ -49,7 +37,8 @@ attnd_status slot_open(struct gpu_slot *slot, struct pool *pool, const int prior
     void *host = NULL;
 
     *slot = (struct gpu_slot){.pool = pool, .error = ATTND_ERROR_INIT};
-    TRY(open_streams(slot, priorities, error));
+    for (int i = 0; i < 2; i++)
+        slot->streams[i].priority = priorities[i];
     TRY(open_event(driver, &slot->ended, DRIVER_EVENT_UNTIMED, error));
     for (int i = 0; i < TIMERS; i++) {
         TRY(open_event(driver, &slot->timers[i].start, 0, error));
@@ -62,7 +51,7 @@ attnd_status slot_open(struct gpu_slot *slot, struct pool *pool, const int prior
     atomic_init(signal_word(slot), slot->ticket);
     TRY(driver_check(driver, driver->host_address(&slot->mapped, host, 0), "map pinned memory", error));
     TRY(pool_take(pool, SLOT_BYTES, &slot->mirror, error));
-    return pool_take_zeroed(pool, GPU_COUNTERS * sizeof(uint32_t), &slot->counters, error);
+    return pool_take(pool, GPU_COUNTERS * sizeof(uint32_t), &slot->counters, error);
 }
 
 void slot_close(struct gpu_slot *slot)
@@ -137,7 +126,11 @@ static void launch_after_uploads(struct gpu_stream *base, const struct gpu_launc
 
 void slot_begin(struct gpu_slot *slot, bool urgent)
 {
-    stream_init(&slot->stream, slot->pool->card, slot->streams[urgent].handle, &slot->error);
+    stream_init(&slot->stream, slot->pool->card, NULL, &slot->error);
+    stream_use_own(&slot->stream, &slot->streams[urgent].handle, slot->streams[urgent].priority);
+    if (!slot->has_zero_counters)
+        stream_zero(&slot->stream, slot->counters->memory.address, slot->counters->memory.bytes);
+    slot->has_zero_counters |= slot->stream.status == ATTND_OK;
     slot->stream.base.launch = launch_after_uploads;
     slot->stream.base.upload = slot_upload;
     slot->stream.base.counters = slot->counters->memory.address;

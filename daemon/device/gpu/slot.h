@@ -34,10 +34,12 @@ struct gpu_slot {
 
     struct pool *pool;
     struct {
-        void *handle;
+        void *handle; /* NULL until its first use */
+        int priority;
         uint64_t zeroings_seen;
     } streams[2]; /* by urgency */
     struct block *counters;
+    bool has_zero_counters;
 
     char *host;      /* the bounce area */
     uint64_t mapped; /* as kernels address it */
