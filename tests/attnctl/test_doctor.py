@@ -126,6 +126,25 @@ def test_unsupported_chip(machine):
     assert "gfx1030, which attnd does not support" in printed and "--device cpu" in printed
 
 
+def test_ipc_mode_on_the_kernels_own_driver(machine):
+    remedy = "HSA_ENABLE_IPC_MODE_LEGACY=0"
+    machine.install(RX7900)
+    machine.variables["HSA_ENABLE_IPC_MODE_LEGACY"] = "0"
+    assert remedy not in machine.doctor(status=0)
+    del machine.variables["HSA_ENABLE_IPC_MODE_LEGACY"]
+    assert remedy in machine.doctor(status=0)
+    machine.write("sys/module/amdgpu/version", "6.10.5\n")
+    assert remedy not in machine.doctor(status=0)
+
+
+def test_old_nvidia_driver(machine):
+    machine.write("dev/nvidiactl")
+    source = machine.write("lib/cuda.c", "int cuDriverGetVersion(int *v) { *v = 11020; return 0; }")
+    subprocess.run(["cc", "-shared", "-fPIC", source, "-o", machine.root / "lib/libcuda.so.1"], check=True)
+    machine.variables["LD_LIBRARY_PATH"] = f"{machine.root}/lib:{os.environ.get('LD_LIBRARY_PATH', '')}"
+    assert "release 515" in machine.doctor()
+
+
 def test_integrated_gpu_first(machine):
     machine.install(RAPHAEL, RX7900)
     printed = machine.doctor(status=0)

@@ -9,6 +9,7 @@
 #include "base/cleanup.h"
 #include "base/macros.h"
 #include "client/attnctl/doctor/check.h"
+#include "os/library.h"
 
 #define PCI_AMD 0x1002
 #define PCI_NVIDIA 0x10de
@@ -17,6 +18,7 @@
 
 #define OLDEST_HIP_MAJOR 5
 #define NEWEST_HIP_MAJOR 7
+#define OLDEST_CUDA 11070
 
 /* The kernel numbers a chip 10000 * major + 100 * minor + stepping. */
 static const uint64_t supported_chips[] = {90010, 110000, 110001, 110002, 110003};
@@ -115,8 +117,9 @@ static void check_chips(struct check *check)
     } else if (first.integrated && first_card) {
         check_report(check, WARNING,
                      "the integrated GPU is listed first, so programs that take GPU 0 miss the card");
-        check_advise("Start attnd with --device hip:%u, and others with HIP_VISIBLE_DEVICES=%u.", first_card,
-                     first_card);
+        check_advise(
+            "attnd takes the card, as with --device hip:%u. Start others with HIP_VISIBLE_DEVICES=%u.",
+            first_card, first_card);
     }
     check->usable_gpus += usable;
 }
@@ -125,8 +128,10 @@ static void *open_hip_library(const struct check *check)
 {
     const char *rocm = getenv("ROCM_PATH");
 
-    if (check->hip_library)
+    if (check->hip_library) {
+        library_open_beside(check->hip_library, "libamd_comgr.so"); /* as the daemon does */
         return dlopen(check->hip_library, RTLD_LAZY);
+    }
 
     const char *roots[] = {rocm, "", "/opt/rocm"};
     for (size_t i = rocm ? 0 : 1; i < ARRAY_SIZE(roots); i++) {
@@ -165,6 +170,21 @@ static void check_hip_library(struct check *check)
         OLDEST_HIP_MAJOR, NEWEST_HIP_MAJOR);
 }
 
+/* Only AMD's DKMS driver has a version of its own, and the calls that HIP's legacy IPC mode needs. */
+static void check_ipc_mode(struct check *check)
+{
+    const char *legacy = getenv("HSA_ENABLE_IPC_MODE_LEGACY");
+    CLEANUP(globfree) glob_t version;
+
+    check_glob(check, "/sys/module/amdgpu/version", &version);
+    if (version.gl_pathc > 0 || (legacy && strcmp(legacy, "0") == 0))
+        return;
+    check_report(check, WARNING,
+                 "amdgpu is the kernel's own driver, with which HIP may not pass GPU tensors to the daemon");
+    check_advise("Set HSA_ENABLE_IPC_MODE_LEGACY=0 for both the client and attnd, with ROCm 6.3 or later. "
+                 "Direct mode and host tensors do not need it.");
+}
+
 /* Returns how many files match, whether or not they can be used. */
 static size_t check_device_files(struct check *check, const char *pattern)
 {
@@ -195,6 +215,7 @@ void check_amd(struct check *check)
     }
     check_chips(check);
     check_hip_library(check);
+    check_ipc_mode(check);
 }
 
 void check_nvidia(struct check *check)
@@ -207,7 +228,15 @@ void check_nvidia(struct check *check)
         }
         return;
     }
-    if (dlopen("libcuda.so.1", RTLD_LAZY)) {
+
+    void *library = dlopen("libcuda.so.1", RTLD_LAZY);
+    int (*get_version)(int *) = library ? (int (*)(int *))dlsym(library, "cuDriverGetVersion") : NULL;
+    int version = 0;
+
+    if (get_version && get_version(&version) == 0 && version < OLDEST_CUDA) {
+        check_report(check, PROBLEM, "NVIDIA's driver is too old (CUDA version %d)", version);
+        check_advise("Install release 515 or later.");
+    } else if (library) {
         check_report(check, FINE, "libcuda.so.1 loads");
         check->usable_gpus++;
     } else {
