@@ -73,7 +73,7 @@ struct job {
     int32_t count;           /* sequences; at least 1 */
     int32_t heads, kv_heads; /* at least 1; query head h reads KV head h / (heads / kv_heads) */
     int64_t seq_q, seq_k;    /* of each sequence, or the most that any has; may be 0 */
-    int64_t dim, dim_v;      /* 1 to 512 */
+    int64_t dim, dim_v;      /* 1 to 576 */
 
     int64_t q_start, k_start; /* positions of each sequence's first query and first key */
     int64_t left, right;      /* the window, causal included: 0 to JOB_UNLIMITED */

@@ -10,7 +10,7 @@
 #include "reference/element.h"
 #include "reference/philox.h"
 
-#define MAX_DIM 512
+#define MAX_DIM 576
 #define LANES 4
 
 /* The inner loops spell out their vectors, which no compiler finds once a sanitizer has instrumented them. */

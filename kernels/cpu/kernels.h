@@ -28,7 +28,7 @@ enum cpu_pass_kind {
 };
 
 /* Blocks are sized so that a task stays in the level 2 cache. A row is one query of one head. */
-#define CPU_MAX_DIM 512
+#define CPU_MAX_DIM 576
 #define CPU_BLOCK_ALIGN 32 /* blocks are multiples of this, and dims are rounded up to it */
 #define CPU_BLOCK_ROWS 512
 #define CPU_BLOCK_ROW_ELEMENTS (CPU_BLOCK_ROWS * 128)
@@ -38,7 +38,7 @@ enum cpu_pass_kind {
 #define CPU_MASKED_TILE_ROWS 64 /* in its place under a mask, so that tiles do not straddle its blocks */
 #define CPU_APPEND_ROWS 16
 #define CPU_COPY_ELEMENTS (32 << 10)
-#define CPU_TASK_BYTES (2816 << 10)
+#define CPU_TASK_BYTES (2848 << 10)
 
 /* A split's result for one row: these two, then dim_v values that are not yet divided by the sum. */
 enum {

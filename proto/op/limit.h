@@ -9,7 +9,7 @@
 #define LIMIT_NESTING 8 /* of msgpack arrays and maps */
 #define LIMIT_NAME_BYTES 127
 #define LIMIT_DEVICES 16
-#define LIMIT_HEAD_DIM 512
+#define LIMIT_HEAD_DIM 576
 #define LIMIT_LENGTH ((1 << 30) - 1) /* of a sequence, and of a batch or a count of heads */
 #define LIMIT_POSITION ((int64_t)1 << 60)
 #define LIMIT_BLOCK_LENGTH (1 << 16) /* of a block_mask's blocks */

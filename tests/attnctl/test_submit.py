@@ -90,8 +90,8 @@ def test_seed_and_offset_choose_the_mask(attnctl, qkv):
 
 def test_dry_run(attnctl, qkv, normal):
     assert attnctl.run("submit", attnctl.save(qkv), "--dry-run").stdout.startswith("would run on cpu")
-    wide = attnctl.save({name: normal(1, 2, 1, 513) for name in "qkv"})
-    assert "head dim is 513" in attnctl.refusal("submit", wide, "--dry-run")
+    wide = attnctl.save({name: normal(1, 2, 1, 577) for name in "qkv"})
+    assert "head dim is 577" in attnctl.refusal("submit", wide, "--dry-run")
 
 
 def test_device_by_name(attnctl):

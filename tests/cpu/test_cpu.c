@@ -42,7 +42,7 @@ static void fill(const attnd_tensor *tensor, double value)
 /* Between them they take every path through the products, and every kind of edge. */
 static const struct trial_shape shapes[] = {
     {1, 2, 1, 70, 290, 40}, /* two blocks of keys */
-    {1, 1, 1, 33, 70, 511}, /* the small blocks of a large dim */
+    {1, 1, 1, 33, 70, 575}, /* the small blocks of a large dim */
     {2, 3, 3, 50, 17, 3},   /* rows that see no key */
     {2, 4, 2, 60, 270, 24}, /* a backward unit for each KV head */
     {1, 1, 1, 9, 2100, 80}, /* split keys */

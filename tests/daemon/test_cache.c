@@ -508,8 +508,8 @@ START_TEST(misuse_is_refused_by_name)
 
     start();
     ASSERT_FAILS(attnd_sequence_new(client, NULL, &shape, &none, &error), ATTND_INVALID, "dtype:");
-    shape = (attnd_sequence_shape){sizeof shape, ATTND_FP16, 1, 1, 513, 0};
-    ASSERT_FAILS(attnd_sequence_new(client, NULL, &shape, &none, &error), ATTND_INVALID, "head_dim: is 513");
+    shape = (attnd_sequence_shape){sizeof shape, ATTND_FP16, 1, 1, 577, 0};
+    ASSERT_FAILS(attnd_sequence_new(client, NULL, &shape, &none, &error), ATTND_INVALID, "head_dim: is 577");
     ASSERT_FAILS(attnd_sequence_length(first.sequence, LAYERS, &length, &error), ATTND_INVALID,
                  "layer: is 2");
     ASSERT_FAILS(attnd_sequence_truncate(first.sequence, -1, &error), ATTND_INVALID, "length: is -1");

@@ -63,7 +63,7 @@ START_TEST(the_daemon_describes_itself)
     ck_assert(strcmp(device.name, "cpu") == 0 && device.shares_host_memory);
     ASSERT_FAILS(attnd_get_device(client, 1, &device, &error), ATTND_NOT_FOUND, "index");
     ASSERT_OK(attnd_get_limit(client, "head_dim", &limit, &error));
-    ck_assert_uint_eq(limit, 512);
+    ck_assert_uint_eq(limit, 576);
     ASSERT_FAILS(attnd_get_limit(client, "speed", &limit, &error), ATTND_NOT_FOUND, "speed");
     ck_assert(attnd_has_feature(client, "backward") && !attnd_has_feature(client, "import"));
     finish();
@@ -138,9 +138,9 @@ START_TEST(shapes_that_disagree_name_the_field)
     ASSERT_FAILS(attnd_run(client, &sample.op, NULL, &error), ATTND_INVALID,
                  "out: is written, but its strides");
     sample.out.strides[1] = 256;
-    sample.q.shape[3] = sample.k.shape[3] = 513;
+    sample.q.shape[3] = sample.k.shape[3] = 577;
     ASSERT_FAILS(attnd_check(client, &sample.op, &error), ATTND_UNSUPPORTED,
-                 "q: head dim is 513, and the limit is 512");
+                 "q: head dim is 577, and the limit is 576");
     ck_assert_uint_eq(status_number(client, "devices.0.launches"), 0);
     finish();
 }

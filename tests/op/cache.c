@@ -63,6 +63,22 @@ START_TEST(every_option_over_a_cache)
 }
 END_TEST
 
+START_TEST(append_to_a_cache_whose_v_is_a_view_of_k)
+{
+    struct scene scene = {
+        SCENE(ATTND_BF16, 2, 16, 1, 1, 100, 576),    .dim_v = 512,    .page_size = 16,
+        .cache = _i % 2 ? CACHE_PAGED : CACHE_DENSE, .appends = true, .key_counts = {100, 33}};
+
+    rig.placement = _i < 2 ? ON_DEVICE : ON_HOST;
+    scene_build(&rig, &scene);
+
+    attnd_tensor v = view_slice(scene.op.k, 3, 0, 512), v_new = view_slice(scene.op.k_new, 3, 0, 512);
+    scene.op.v = &v;
+    scene.op.v_new = &v_new;
+    scene_check(&rig, &scene);
+}
+END_TEST
+
 START_TEST(append_without_attending)
 {
     struct scene scene = {SCENE(ATTND_FP16, 3, 1, 1, 20, 50, 40),
@@ -128,6 +144,7 @@ void suite_add_cache(Suite *suite)
     tcase_add_loop_test(group, appends_that_cross_pages, 0, 8);
     tcase_add_loop_test(group, fp32_op_over_a_16_bit_cache, 0, 4);
     tcase_add_loop_test(group, every_option_over_a_cache, 0, 2 * DTYPE_COUNT);
+    tcase_add_loop_test(group, append_to_a_cache_whose_v_is_a_view_of_k, 0, 4);
     tcase_add_loop_test(group, append_without_attending, 0, 4);
     tcase_add_loop_test(group, page_out_of_range_is_refused, 0, 2);
     tcase_add_loop_test(group, wild_tables_on_the_device_do_no_harm, 0, 2);

@@ -5,7 +5,7 @@
 #include "tests/op/suite.h"
 
 static const int64_t tile_sizes[] = {16, 32, 64, 128, 192, 256};
-static const int64_t head_dims[] = {1, 2, 7, 31, 33, 63, 65, 96, 127, 129, 255, 256, 257, 511, 512};
+static const int64_t head_dims[] = {1, 2, 7, 31, 33, 63, 65, 96, 127, 129, 255, 256, 257, 511, 512, 575, 576};
 
 START_TEST(rows_that_see_no_key)
 {
@@ -200,6 +200,21 @@ START_TEST(packed_qkv_needs_no_copy)
 }
 END_TEST
 
+/* Latent attention: many heads share one K, and V is its first columns. */
+START_TEST(v_may_be_a_view_of_k)
+{
+    struct scene scene = {SCENE(suite_dtype(_i), 1, _i % 2 ? 16 : 2, 1, _i % 2 ? 1 : 40, 90, 576),
+                          .dim_v = 512, .op.causal = true, .backward = true};
+
+    rig.placement = _i < DTYPE_COUNT ? ON_DEVICE : ON_HOST;
+    scene_build(&rig, &scene);
+
+    attnd_tensor v = view_slice(scene.op.k, 3, 0, 512);
+    scene.op.v = scene.backward_op.v = &v;
+    scene_check(&rig, &scene);
+}
+END_TEST
+
 START_TEST(keys_broadcast_over_the_batch)
 {
     struct scene scene = {SCENE(ATTND_FP16, 3, 2, 1, 40, 70, 64), .backward = true};
@@ -338,6 +353,7 @@ void suite_add_edges(Suite *suite)
     tcase_add_loop_test(group, empty_packed_sequences, 0, 2 * DTYPE_COUNT);
     tcase_add_loop_test(group, rows_past_the_last_sequence_are_left_alone, 0, 2);
     tcase_add_loop_test(group, packed_qkv_needs_no_copy, 0, 2);
+    tcase_add_loop_test(group, v_may_be_a_view_of_k, 0, 2 * DTYPE_COUNT);
     tcase_add_test(group, keys_broadcast_over_the_batch);
     tcase_add_loop_test(group, dbias_sums_over_each_broadcast_axis, 0, 16);
     tcase_add_loop_test(group, every_option_at_once, 0, DTYPE_COUNT);
