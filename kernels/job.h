@@ -91,7 +91,8 @@ struct job {
     int32_t page_size;        /* rows a page, when there is a page table: any number from 1 */
     int64_t page_count;       /* bounds the page table's entries */
     int32_t block_q, block_k; /* of block_mask: multiples of 64 */
-    int32_t partial_count, unused;
+    int32_t partial_count;
+    uint32_t tables_checked; /* the host has checked the index tables and the entries of block_mask */
 
     /* k and v are of one type, which products are computed in. q, k_new and v_new are of that type, or in a
      * job with a cache all fp32 and rounded to it. out is of q's type or fp32. */

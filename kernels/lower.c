@@ -6,6 +6,7 @@
 #include "base/macros.h"
 #include "proto/op/axes.h"
 #include "proto/op/limit.h"
+#include "proto/op/tensor.h"
 
 #define SAME(a, b) _Static_assert((int64_t)(a) == (int64_t)(b), #a " must equal " #b)
 SAME(ATTND_FP16, TYPE_FP16);
@@ -146,7 +147,8 @@ static void lower_gradients(struct lowering *l, struct job *job)
     lower_rows(l, &job->dq, op->dq, l->output);
     lower_rows(l, &job->dk, op->dk, l->output);
     lower_rows(l, &job->dv, op->dv, l->output);
-    lower_broadcast(l, &job->dbias, op->dbias, AXIS_COLUMN, ACCESS_WRITE);
+    if (op->dbias && !tensor_is_empty(op->dbias))
+        lower_broadcast(l, &job->dbias, op->dbias, AXIS_COLUMN, ACCESS_WRITE);
     lower_broadcast(l, &job->dsinks, op->dsinks, AXIS_HEAD, ACCESS_WRITE);
 }
 
@@ -193,7 +195,7 @@ static uint32_t lower_features(const attnd_op *op, const struct job *job)
            (op->bias ? FEATURE_BIAS : 0) | (op->mask ? FEATURE_MASK : 0) |
            (op->block_mask ? FEATURE_BLOCK_MASK : 0) | (op->dropout != 0 ? FEATURE_DROPOUT : 0) |
            (op->sinks ? FEATURE_SINKS : 0) | (op->cu_seqlens_q || op->cu_seqlens_k ? FEATURE_PACKED : 0) |
-           (op->dbias ? FEATURE_DBIAS : 0) |
+           (op->dbias && !tensor_is_empty(op->dbias) ? FEATURE_DBIAS : 0) |
            (op->sequence_count || op->k_new || op->k_lengths || op->k_first || op->block_table ? FEATURE_CACHE
                                                                                                : 0);
 }

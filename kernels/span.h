@@ -1,8 +1,9 @@
 /* A span is one sequence of a job, resolved: which rows are its own, and which keys each query sees.
  *
- * The steering views may lie in memory that a client can write. Each value is read once here and clamped to
- * the extents that the host validated, so that no value leads outside a tensor. Two reads may disagree, so
- * threads that must agree share one span. */
+ * The index tables may lie in memory that a client can write. Each value is read once here and clamped to the
+ * extents that the host validated, so that no value leads outside a tensor. What comes of a clamped value is
+ * then overwritten with NaN: see poison.h. Two reads may disagree, so threads that must agree share one span.
+ */
 #pragma once
 
 #include "base/macros.h"
@@ -17,9 +18,15 @@ struct span {
     int64_t q_start, k_start;
 };
 
+/* Not yet clamped. */
+KERNEL_INLINE int32_t span_entry(const struct view *view, int32_t index)
+{
+    return *VIEW_AT(const volatile int32_t, view, index, 0, 0, 0);
+}
+
 KERNEL_INLINE int32_t span_read(const struct view *view, int32_t index, int32_t low, int32_t high)
 {
-    int32_t value = *VIEW_AT(const volatile int32_t, view, index, 0, 0, 0);
+    int32_t value = span_entry(view, index);
 
     return CLAMP(value, low, high);
 }
@@ -56,17 +63,58 @@ KERNEL_INLINE struct span span_of(const struct job *job, int32_t index)
     return span;
 }
 
+/* For a dropout mask, which may be smaller than a sequence. The positions then follow the true lengths. */
+KERNEL_INLINE struct span span_of_dropout_mask(const struct job *job, int32_t index)
+{
+    struct span span = span_of(job, index);
+
+    if (job->bottom_right && view_is_present(&job->q_offsets))
+        span.q_start -= (int64_t)span_entry(&job->q_offsets, index + 1) - span.q_first - span.queries;
+    if (job->bottom_right && view_is_present(&job->k_offsets))
+        span.q_start += (int64_t)span_entry(&job->k_offsets, index + 1) - span.k_first - span.keys;
+    return span;
+}
+
+/* The sequence that holds a packed row: -1 before the first, and `count` after the last. It is quickest if
+ * `guess`, which is below `count`, is right. */
+KERNEL_INLINE int32_t span_search(const struct view *offsets, int32_t count, int32_t row, int32_t guess)
+{
+    int32_t first = span_entry(offsets, guess), end = span_entry(offsets, guess + 1);
+    int32_t low = row < first ? -1 : row < end ? guess : guess + 1;
+    int32_t high = row < first ? guess : row < end ? guess + 1 : count + 1;
+
+    while (high - low > 1) {
+        int32_t middle = low + (high - low) / 2;
+
+        if (span_entry(offsets, middle) <= row)
+            low = middle;
+        else
+            high = middle;
+    }
+    return low;
+}
+
 /* Where a key lies in k and v. */
 struct key_place {
     int64_t batch;
     int32_t row;
 };
 
+/* Not yet clamped. */
+KERNEL_INLINE int64_t span_page_entry(const struct job *job, int32_t index, int32_t entry)
+{
+    return job->pages.type == TYPE_INT64 ? *VIEW_AT(const volatile int64_t, &job->pages, index, 0, 0, entry)
+                                         : *VIEW_AT(const volatile int32_t, &job->pages, index, 0, 0, entry);
+}
+
+KERNEL_INLINE bool span_page_is_valid(const struct job *job, int64_t page)
+{
+    return page >= 0 && page < job->page_count;
+}
+
 KERNEL_INLINE int64_t span_page(const struct job *job, const struct span *span, int32_t entry)
 {
-    int64_t page = job->pages.type == TYPE_INT64
-                       ? *VIEW_AT(const volatile int64_t, &job->pages, span->index, 0, 0, entry)
-                       : *VIEW_AT(const volatile int32_t, &job->pages, span->index, 0, 0, entry);
+    int64_t page = span_page_entry(job, span->index, entry);
 
     return CLAMP(page, 0, job->page_count - 1);
 }
@@ -129,4 +177,28 @@ KERNEL_INLINE bool span_sees(const struct span *span, int32_t query, int32_t key
 KERNEL_INLINE bool span_sees_all(const struct span *span, struct range queries, struct range keys)
 {
     return span_sees(span, queries.begin, keys.end - 1) && span_sees(span, queries.end - 1, keys.begin);
+}
+
+/* The rows of q, over all sequences. */
+KERNEL_INLINE int64_t span_all_queries(const struct job *job)
+{
+    return view_is_present(&job->q_offsets) ? job->total_q : job->count * job->seq_q;
+}
+
+/* The same of k, if it is no cache. */
+KERNEL_INLINE int64_t span_all_keys(const struct job *job)
+{
+    return view_is_present(&job->k_offsets) ? job->total_k : job->count * job->seq_k;
+}
+
+/* Into how many parts, up to `most`, poison.h's pass is cut. 0 if the job does not need it. */
+KERNEL_INLINE int32_t span_poison_parts(const struct job *job, int32_t most)
+{
+    const int64_t part_rows = 4096;
+    bool has_tables = view_is_present(&job->q_offsets) || view_is_present(&job->k_lengths) ||
+                      view_is_present(&job->k_first) || job->block_mask.type == TYPE_INT32;
+
+    if (job->tables_checked || !has_tables || (job->kind != JOB_FORWARD && job->kind != JOB_BACKWARD))
+        return 0;
+    return (int32_t)CLAMP(span_all_queries(job) * job->heads / part_rows, MIN(job->count, most), most);
 }

@@ -170,7 +170,7 @@ attnd_status attnd_direct_launch(attnd_direct *direct, const attnd_op *op, void 
     TRY(card_enter(&direct->card, &previous, error));
     stream_init(&callers, &direct->card, stream, error);
     while (!run.done && callers.status == ATTND_OK)
-        call.plan.method->enqueue(&direct->card.chip.target, &callers.base, &run, 1, UINT64_MAX);
+        gpu_enqueue(&direct->card.chip.target, &callers.base, &run, 1, UINT64_MAX);
     card_leave(&direct->card, &previous);
     return callers.status;
 }

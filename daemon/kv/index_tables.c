@@ -3,7 +3,9 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
+#include "kernels/span.h"
 #include "proto/op/error.h"
+#include "proto/op/limit.h"
 
 attnd_status index_tables_add(struct index_tables *tables, struct view *view, enum element_type type,
                               int64_t rows, int64_t columns, void **table, attnd_error *error)
@@ -124,7 +126,8 @@ static attnd_status capture_lengths(struct index_tables *tables, attnd_error *er
                              i, lengths[i], added, job->seq_k);
         longest = MAX(longest, lengths[i] + added);
     }
-    job->seq_k = MIN(job->seq_k, longest);
+    if (knows_new_rows || !view_is_present(&job->k_new))
+        job->seq_k = MIN(job->seq_k, longest);
     return ATTND_OK;
 }
 
@@ -175,10 +178,55 @@ static attnd_status capture_pages(struct index_tables *tables, attnd_error *erro
     return ATTND_OK;
 }
 
+/* No entry leads outside a tensor, so there is no need for a copy. A large table is left to the device. */
+static attnd_status check_block_mask(const struct index_tables *tables, attnd_error *error)
+{
+    struct job *job = &tables->work->job;
+    const struct extent *extent = extent_of(tables, &job->block_mask);
+    const int64_t *shape = extent->shape;
+    double entries = (double)shape[0] * (double)shape[1] * (double)shape[2] * (double)shape[3];
+
+    if (job->block_mask.type != TYPE_INT32 || entries == 0)
+        return ATTND_OK;
+    if (!extent->on_host || entries > LIMIT_TABLE_ENTRIES) {
+        job->tables_checked = false;
+        return ATTND_OK;
+    }
+    for (int64_t line = 0; line < shape[0] * shape[1] * shape[2]; line++) {
+        int64_t batch = line / shape[2] / shape[1], head = line / shape[2] % shape[1], row = line % shape[2];
+
+        for (int64_t column = 0; column < shape[3]; column++) {
+            int32_t entry = *VIEW_AT(const volatile int32_t, &job->block_mask, batch, head, row, column);
+
+            if (!span_block_is_valid(job, entry))
+                return error_set(error, ATTND_INVALID,
+                                 "block_mask: entry [%" PRId64 ", %" PRId64 ", %" PRId64 ", %" PRId64
+                                 "] is %d, but with %d partial_blocks it must be from 0 to %d",
+                                 batch, head, row, column, entry, job->partial_count, job->partial_count + 1);
+        }
+    }
+    return ATTND_OK;
+}
+
+static bool all_are_on_host(const struct index_tables *tables)
+{
+    const struct job *job = &tables->work->job;
+    const struct view *views[] = {&job->q_offsets, &job->k_offsets, &job->k_lengths, &job->k_first,
+                                  &job->pages};
+
+    for (size_t i = 0; i < ARRAY_SIZE(views); i++)
+        if (view_is_present(views[i]) && !extent_of(tables, views[i])->on_host)
+            return false;
+    return true;
+}
+
 attnd_status index_tables_capture(struct index_tables *tables, attnd_error *error)
 {
     struct job *job = &tables->work->job;
     bool has_dbias = job->kind == JOB_BACKWARD && view_is_present(&job->dbias);
+
+    job->tables_checked = all_are_on_host(tables);
+    TRY(check_block_mask(tables, error));
 
     /* dbias is filled as far as the longest lengths, so along its own axes they stay as they are. */
     TRY(capture_offsets(tables, "cu_seqlens_q", &job->q_offsets, job->total_q, &job->seq_q,

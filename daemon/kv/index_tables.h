@@ -1,6 +1,6 @@
 /* Index tables are the offsets, lengths and block tables that decide which memory an op touches. A client can
  * change its shared memory at any moment, so the worker copies those that lie there, and checks the copy.
- * Those in device memory are bounded by the kernels instead. They belong to the device's worker. */
+ * Those in device memory are left to kernels/poison.h. They belong to the device's worker. */
 #pragma once
 
 #include "daemon/account.h"

@@ -13,7 +13,7 @@
 
 enum cpu_pass_kind {
     PASS_SUMMARY,        /* unit: a row of cells of one summary */
-    PASS_APPEND,         /* a block of one sequence's new rows */
+    PASS_APPEND,         /* a block of the new rows */
     PASS_FORWARD,        /* a block of the rows that read one KV head, against one split of the keys */
     PASS_JOIN_SPLITS,    /* such a block of rows */
     PASS_QUERY_GRADIENT, /* such a block of rows */
@@ -21,6 +21,7 @@ enum cpu_pass_kind {
     PASS_HEAD_GRADIENT,  /* a KV head of one sequence: in place of the two above */
     PASS_BIAS_GRADIENT,  /* a block of dbias */
     PASS_SINK_GRADIENT,  /* a head */
+    PASS_POISON,         /* a part, as in poison.h */
     PASS_MERGE,          /* a block of one head's queries */
     PASS_DROPOUT_MASK,   /* likewise */
     PASS_COPY,           /* a run of elements */
@@ -76,7 +77,7 @@ struct cpu_tiling {
     int32_t group; /* query heads to a KV head */
     int32_t block_rows, block_keys;
     int64_t row_blocks, key_blocks;
-    int32_t splits;
+    int32_t splits, poison_parts;
     int32_t tile_rows; /* of the backward pass */
     bool decode;       /* so few rows that K and V are used where they lie, not packed */
 

@@ -2,6 +2,7 @@
 
 #include <math.h>
 
+#include "kernels/append.h"
 #include "proto/op/error.h"
 
 /* Up to this many rows for a KV head, packing its keys costs more than it saves. */
@@ -17,6 +18,8 @@
 
 /* Enough for 2^34 scores. Beyond it, every cell is taken to be partly hidden. */
 #define SUMMARY_MAX_BYTES (64 * MIB)
+
+#define POISON_MAX_PARTS 256
 
 /* Rough costs on one core. */
 #define UNIT_NS 100.0
@@ -139,11 +142,9 @@ static double attend_ns(const struct planner *planner)
 static void plan_append(struct planner *planner)
 {
     const struct job *job = planner->job;
-    int64_t rows = view_is_present(&job->q_offsets) ? job->seq_q : job->new_rows;
-    double elements = planner->kv_heads * (double)rows * (double)(job->dim + job->dim_v);
+    double elements = (double)append_rows(job) * job->kv_heads * (double)(job->dim + job->dim_v);
 
-    if (view_is_present(&job->k_new))
-        plan_add(planner, PASS_APPEND, job->count * DIV_UP(rows, CPU_APPEND_ROWS), elements * ELEMENT_NS);
+    plan_add(planner, PASS_APPEND, DIV_UP(append_rows(job), CPU_APPEND_ROWS), elements * ELEMENT_NS);
 }
 
 /* Returns the time that it takes to make. */
@@ -301,6 +302,8 @@ static void plan_attention(struct planner *planner, const struct cpu_isa *isa)
         plan_forward(planner);
     else
         plan_backward(planner);
+    tiling->poison_parts = span_poison_parts(job, POISON_MAX_PARTS);
+    plan_add(planner, PASS_POISON, tiling->poison_parts, 0);
 }
 
 static int64_t query_units(const struct job *job)

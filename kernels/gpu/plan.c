@@ -35,3 +35,12 @@ attnd_status gpu_plan_job(const struct gpu_target *target, const struct job *job
                      "the op has more than %d tiles, the limit on a GPU; send it in smaller batches",
                      LIMIT_GPU_TILES);
 }
+
+void gpu_enqueue(const struct gpu_target *target, struct gpu_stream *stream, struct gpu_run *runs,
+                 unsigned count, uint64_t budget_ns)
+{
+    runs->plan->method->enqueue(target, stream, runs, count, budget_ns);
+    for (const struct gpu_run *run = runs; run < runs + count; run++)
+        if (run->done)
+            gpu_finish_enqueue(target, stream, run->job);
+}

@@ -90,3 +90,7 @@ struct gpu_method {
 /* Picks the first method that suits the job. */
 attnd_status gpu_plan_job(const struct gpu_target *target, const struct job *job, struct gpu_plan *plan,
                           attnd_error *error);
+
+/* Calls the runs' method, and then gpu_finish_enqueue() for each run that is done. */
+void gpu_enqueue(const struct gpu_target *target, struct gpu_stream *stream, struct gpu_run *runs,
+                 unsigned count, uint64_t budget_ns);

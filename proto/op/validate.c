@@ -212,7 +212,8 @@ static attnd_status check_keys(struct validation *v)
     }
     shape->kv_heads = v->k.axes.shape[AXIS_HEAD];
     shape->dim_v = v->v.axes.shape[AXIS_COLUMN];
-    if (op->max_seqlen_k)
+    /* An append has no output in which to report a wrong bound, and no work that a bound would save. */
+    if (op->max_seqlen_k && (op->kind != ATTND_APPEND || op->sequences))
         shape->seq_k = MIN(shape->seq_k, op->max_seqlen_k);
     if (shape->heads % shape->kv_heads)
         return error_set(v->error, ATTND_INVALID,
@@ -242,6 +243,19 @@ static attnd_status check_new_rows(struct validation *v)
     TRY(expect_axes_of(&v_new, &k_new, AXIS_BATCH, AXIS_ROW, v->error));
     v->shape->new_rows = k_new.axes.shape[AXIS_ROW];
     return expect_axes_of(&v_new, &v->v, AXIS_COLUMN, AXIS_COLUMN, v->error);
+}
+
+/* After everything that bounds the keys. */
+static attnd_status check_capacity(struct validation *v)
+{
+    const struct op_shape *shape = v->shape;
+
+    if (v->op->k_lengths && !v->op->cu_seqlens_q && shape->batch > 0 && shape->new_rows > shape->seq_k)
+        return error_set(v->error, ATTND_INVALID,
+                         "k_new: has %" PRId64
+                         " rows, but the cache, max_seqlen_k, bias or mask allows %" PRId64,
+                         shape->new_rows, shape->seq_k);
+    return ATTND_OK;
 }
 
 enum dtype_rule {
@@ -396,6 +410,7 @@ static attnd_status check_forward(struct validation *v)
         TRY(check_per_score(v, "mask", op->mask, 1, 1));
     }
     TRY(check_block_mask(v));
+    TRY(check_capacity(v));
     TRY(check_per_head(v, "alibi", op->alibi, true));
     TRY(check_per_head(v, "sinks", op->sinks, false));
     return check_rng_state(v);
@@ -512,7 +527,8 @@ static attnd_status check_append(struct validation *v)
 {
     TRY(check_queries(v, "k_new", v->op->k_new));
     TRY(check_keys(v));
-    return check_new_rows(v);
+    TRY(check_new_rows(v));
+    return check_capacity(v);
 }
 
 static attnd_status check_copy(struct validation *v)

@@ -3,6 +3,7 @@ test_op = executable(
   'test_op',
   files(
     'cache.c',
+    'degenerate.c',
     'describe.c',
     'dropout.c',
     'edges.c',
@@ -14,6 +15,7 @@ test_op = executable(
     'rig.c',
     'scene.c',
     'suite.c',
+    'tables.c',
     'view.c',
   ),
   dependencies: [check, libattnd, reference],

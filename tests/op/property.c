@@ -5,7 +5,6 @@
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 
 #include "tests/op/pattern.h"
 #include "tests/op/suite.h"
@@ -257,15 +256,6 @@ static void fill_patterns(const attnd_op *op)
             pattern_fill(&rig, tensors[i]);
 }
 
-/* A GPU whose kernels do not list the feature must say so. */
-static bool refuses_block_mask(const attnd_op *op)
-{
-    attnd_error error = ATTND_ERROR_INIT;
-
-    return strcmp(rig.device.name, "cpu") != 0 && attnd_check(rig.client, op, &error) == ATTND_UNSUPPORTED &&
-           strncmp(error.message, "block_mask:", 11) == 0;
-}
-
 START_TEST(random_op_matches_float64)
 {
     rig.noise.state = (uint64_t)_i;
@@ -281,7 +271,7 @@ START_TEST(random_op_matches_float64)
         fill_patterns(&scene.op);
     else if (scene.op.bias && chance(0.2))
         hide_by_bias(scene.op.bias);
-    if (scene.op.block_mask && refuses_block_mask(&scene.op))
+    if (scene.op.block_mask && rig_refuses_block_mask(&rig, &scene.op))
         return;
     if (!scene.packed && !scene.cache && !scene.op.block_mask && chance(0.15))
         scene_check_split(&rig, &scene, draw(0, scene.keys));

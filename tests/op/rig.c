@@ -183,10 +183,13 @@ static attnd_tensor view_before(const struct rig *rig, const attnd_tensor *tenso
     return view;
 }
 
+/* Rows that have no place in the cache are left out. */
 static void expect_append(const struct rig *rig, const attnd_op *op, const attnd_tensor *cache,
                           const attnd_tensor *rows)
 {
     attnd_tensor expected = view_before(rig, cache);
+    int64_t page_rows = cache->shape[view_row_axis(op, cache)],
+            width = op->block_table ? op->block_table->shape[1] : 1;
 
     for (int64_t sequence = 0; sequence < op->k_lengths->shape[0]; sequence++) {
         int64_t first = op->cu_seqlens_q ? (int64_t)element_get(op->cu_seqlens_q, sequence) : 0;
@@ -194,10 +197,17 @@ static void expect_append(const struct rig *rig, const attnd_op *op, const attnd
                                        : rows->shape[view_row_axis(op, rows)];
         int64_t slot = (int64_t)element_get(op->k_lengths, sequence);
 
-        for (int64_t row = first; row < end; row++) {
-            attnd_tensor source = view_row(op, rows, sequence, row);
-            attnd_tensor target = view_cache_row(op, &expected, sequence, slot++);
+        if (slot < 0 || slot + end - first > page_rows * width)
+            continue;
+        for (int64_t row = first; row < end; row++, slot++) {
+            double page =
+                op->block_table ? element_get(op->block_table, sequence * width + slot / page_rows) : 0;
 
+            if (page < 0 || page >= (double)cache->shape[0])
+                continue;
+
+            attnd_tensor source = view_row(op, rows, sequence, row);
+            attnd_tensor target = view_cache_row(op, &expected, sequence, slot);
             view_copy(&target, &source);
         }
     }
@@ -290,4 +300,13 @@ void rig_judge(struct rig *rig, const attnd_op *op)
     for (const struct finding *finding = verdict.findings; finding < verdict.findings + verdict.count;
          finding++)
         ck_assert_msg(finding->error <= finding->bound, "%s: %s", rig->label, finding->text);
+}
+
+bool rig_refuses_block_mask(struct rig *rig, const attnd_op *op)
+{
+    attnd_error error = ATTND_ERROR_INIT;
+
+    return strcmp(rig->device.name, "cpu") != 0 &&
+           attnd_check(rig->client, op, &error) == ATTND_UNSUPPORTED &&
+           strncmp(error.message, "block_mask:", 11) == 0;
 }

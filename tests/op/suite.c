@@ -59,6 +59,8 @@ int main(void)
     if (!getenv("ATTND_TEST_SEED") || getenv("ATTND_TEST_CASES")) {
         suite_add_numbers(suite);
         suite_add_edges(suite);
+        suite_add_degenerate(suite);
+        suite_add_tables(suite);
         suite_add_dropout(suite);
         suite_add_merge(suite);
         suite_add_cache(suite);

@@ -14,12 +14,14 @@ extern struct rig rig;
 TCase *suite_add_group(Suite *suite, const char *name);
 
 void suite_add_cache(Suite *suite);
+void suite_add_degenerate(Suite *suite);
 void suite_add_dropout(Suite *suite);
 void suite_add_edges(Suite *suite);
 void suite_add_large(Suite *suite);
 void suite_add_merge(Suite *suite);
 void suite_add_numbers(Suite *suite);
 void suite_add_property(Suite *suite);
+void suite_add_tables(Suite *suite);
 
 /* For loop tests over the types. */
 #define DTYPE_COUNT 3

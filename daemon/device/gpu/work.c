@@ -209,8 +209,7 @@ static void launch_inline(struct gpu_slot *slot, const struct slice *slice)
     if (count == 0)
         return;
     do
-        runs->plan->method->enqueue(&slot->stream.card->chip.target, &slot->stream.base, runs, count,
-                                    UINT64_MAX);
+        gpu_enqueue(&slot->stream.card->chip.target, &slot->stream.base, runs, count, UINT64_MAX);
     while (count == 1 && !runs->done && slot->stream.status == ATTND_OK);
 }
 
@@ -259,8 +258,7 @@ static bool advance_kernels(struct work *work, struct gpu_slot *slot, uint64_t *
         slot_flush_caches(slot, flush_bytes);
         slot_start_timer(slot, TIMER_KERNELS);
     }
-    state->plan.method->enqueue(&slot->stream.card->chip.target, &slot->stream.base, &state->run, 1,
-                                *budget_ns);
+    gpu_enqueue(&slot->stream.card->chip.target, &slot->stream.base, &state->run, 1, *budget_ns);
     if (work->profile)
         slot_stop_timer(slot, TIMER_KERNELS);
     *budget_ns -= MIN(*budget_ns, state->plan.cost_ns);

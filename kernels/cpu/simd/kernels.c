@@ -32,6 +32,7 @@ const struct cpu_kernels CPU_KERNELS = {
     .passes[PASS_HEAD_GRADIENT] = {.begin = head_gradient_begin, .step = head_gradient_step},
     .passes[PASS_BIAS_GRADIENT] = {bias_gradient_begin, bias_gradient_step, bias_gradient_end},
     .passes[PASS_SINK_GRADIENT] = {sink_gradient_begin, sink_gradient_step, sink_gradient_end},
+    .passes[PASS_POISON] = {.begin = poison_block},
     .passes[PASS_MERGE] = {.begin = merge_block},
     .passes[PASS_DROPOUT_MASK] = {.begin = dropout_mask_begin, .step = dropout_mask_step},
     .passes[PASS_COPY] = {.begin = copy_block},

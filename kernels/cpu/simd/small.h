@@ -1,28 +1,39 @@
-/* The passes that need no matrix product: append, merge, the dropout mask and copy. */
+/* The passes that need no matrix product: append, poison, merge, the dropout mask and copy. */
 #pragma once
 
+#include "kernels/append.h"
 #include "kernels/cpu/simd/denominator.h"
 #include "kernels/cpu/simd/keep.h"
+
+#define poison_any(condition) (condition)
+#include "kernels/poison.h"
 
 static int64_t append_block(const struct cpu_tiling *tiling, void *task, int64_t unit)
 {
     const struct job *job = tiling->job;
-    struct span span = span_of(job, (int32_t)index_take(&unit, job->count));
-    struct range rows = range_block((struct range){0, span.appended}, CPU_APPEND_ROWS, unit);
+    struct key_place from, to;
 
     (void)task;
-    for (int32_t row = rows.begin; row < rows.end; row++) {
-        struct key_place place = span_key_place(job, &span, span.keys - span.appended + row);
-
+    for (int64_t row = unit * CPU_APPEND_ROWS; row < MIN((unit + 1) * CPU_APPEND_ROWS, append_rows(job));
+         row++) {
+        if (!append_locate(job, row, &from, &to))
+            continue;
         for (int32_t head = 0; head < job->kv_heads; head++) {
-            struct row from = {row, head};
-
-            line_copy(line_of(&job->k, place.batch, head, place.row), row_line(&job->k_new, &span, from),
-                      (int)job->dim);
-            line_copy(line_of(&job->v, place.batch, head, place.row), row_line(&job->v_new, &span, from),
-                      (int)job->dim_v);
+            line_copy(line_of(&job->k, to.batch, head, to.row),
+                      line_of(&job->k_new, from.batch, head, from.row), (int)job->dim);
+            line_copy(line_of(&job->v, to.batch, head, to.row),
+                      line_of(&job->v_new, from.batch, head, from.row), (int)job->dim_v);
         }
     }
+    return 0;
+}
+
+static int64_t poison_block(const struct cpu_tiling *tiling, void *task, int64_t unit)
+{
+    (void)task;
+    poison_part(
+        tiling->job,
+        (struct poison_thread){.part = (int32_t)unit, .parts = tiling->poison_parts, .count = 1, .lanes = 1});
     return 0;
 }
 
@@ -84,6 +95,7 @@ static int64_t dropout_mask_begin(const struct cpu_tiling *tiling, void *task, i
     struct query_block *block = task;
 
     *block = query_block_of(tiling->job, unit);
+    block->span = span_of_dropout_mask(tiling->job, block->span.index);
     return range_length(block->queries) > 0 ? DIV_UP(block->span.keys, CPU_BLOCK_KEYS) : 0;
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/macros.h"
+#include "kernels/append.h"
 #include "kernels/dropout.h"
 
 #define SMALL_THREADS 256
@@ -50,14 +51,6 @@ struct job_arguments {
     struct grid grid;
     struct job job;
 };
-
-/* An item of an append is one new row of one sequence, with all its heads. */
-KERNEL_INLINE uint64_t append_rows(const struct job *job)
-{
-    if (!view_is_present(&job->k_new))
-        return 0;
-    return (uint64_t)(view_is_present(&job->q_offsets) ? job->seq_q : job->new_rows);
-}
 
 #define APPEND_MAX_JOBS 32
 

@@ -1,8 +1,10 @@
-/* The kernels that only move memory: copy, append, merge and the dropout mask. They are one module, since
- * together they are smaller than one attention kernel. */
+/* The kernels that only move memory: copy, zero, append, merge, the dropout mask and poison. They are one
+ * module, since together they are smaller than one attention kernel. */
 #include "kernels/gpu/small/arguments.h"
 #include "kernels/gpu/target.h"
-#include "kernels/span.h"
+
+#define poison_any wave_any
+#include "kernels/poison.h"
 
 #define LOG2E 1.44269504088896340736f
 #define LN2 0.69314718055994530942f
@@ -44,6 +46,26 @@ KERNEL void small_copy(struct copy_arguments arguments)
         else
             AT(uint8_t, place.dst) = AT(const uint8_t, place.src);
     }
+}
+
+KERNEL void small_zero(struct copy_arguments arguments)
+{
+    const struct grid *grid = &arguments.grid;
+
+    for (uint64_t item = first_item_of_thread(grid); item < grid->end; item += grid->step)
+        for (uint32_t byte = 0; byte < arguments.copy.unit; byte++)
+            AT(uint8_t, copy_locate(&arguments.copy, item).dst + byte) = 0;
+}
+
+/* An item is a part. */
+KERNEL void small_poison(struct job_arguments arguments)
+{
+    poison_part(&arguments.job, (struct poison_thread){.part = (int32_t)block_index(),
+                                                       .parts = (int32_t)arguments.grid.end,
+                                                       .index = (int32_t)thread_index(),
+                                                       .count = SMALL_THREADS,
+                                                       .lane = (int32_t)lane_index(),
+                                                       .lanes = WAVE_LANES});
 }
 
 struct chunk {
@@ -111,17 +133,14 @@ KERNEL_INLINE void append_half(const struct view *from, const struct view *to, i
     }
 }
 
-/* Each thread clamps what it reads of the steering for itself, so threads that disagree do no harm. */
+/* An item is one new row. Each thread checks what it reads of the index tables for itself, so threads that
+ * disagree do no harm. */
 KERNEL_INLINE void append_item(const struct job *job, uint64_t item)
 {
-    const int32_t row = peel(&item, append_rows(job));
-    const struct span span = span_of(job, (int32_t)item);
+    struct key_place source, place;
 
-    if (row >= span.appended)
+    if (!append_locate(job, (int64_t)item, &source, &place))
         return;
-
-    const struct key_place source = {span.index, span.q_first + row};
-    const struct key_place place = span_key_place(job, &span, span.keys - span.appended + row);
     if (thread_index() < SMALL_THREADS / 2)
         append_half(&job->k_new, &job->k, job->kv_heads, (int32_t)job->dim, source, place);
     else
@@ -140,7 +159,7 @@ KERNEL void small_append_batch(struct append_batch_arguments arguments)
 {
     const struct job *job =
         (const struct job *)&AT(const char, arguments.jobs[block_index() / arguments.blocks_each]);
-    const uint64_t end = (uint64_t)job->count * append_rows(job);
+    const uint64_t end = (uint64_t)append_rows(job);
 
     for (uint64_t item = block_index() % arguments.blocks_each; item < end; item += arguments.blocks_each)
         append_item(job, item);
@@ -241,7 +260,7 @@ KERNEL_INLINE void dropout_mask_item(const struct job *job, uint64_t item)
 {
     const int32_t nth_group = peel(&item, dropout_mask_groups(job));
     const int32_t query = peel(&item, (uint64_t)job->seq_q), head = peel(&item, (uint64_t)job->heads);
-    const struct span span = span_of(job, (int32_t)item);
+    const struct span span = span_of_dropout_mask(job, (int32_t)item);
 
     if (query >= span.queries)
         return;

@@ -8,6 +8,9 @@
 /* A few times what is resident at once: blocks that end soon let urgent work in. */
 #define BLOCKS_PER_PROCESSOR 64
 
+/* All are resident at once, since each mostly waits for a few loads. */
+#define POISON_BLOCKS_PER_PROCESSOR 2
+
 /* Enough loads in flight to fill a PCIe 5 link. */
 #define TRANSFER_BLOCKS 32
 
@@ -63,11 +66,12 @@ static void launch_job(struct gpu_stream *stream, const char *kernel, const stru
     launch(stream, kernel, grid.step / block_items, &arguments, sizeof arguments);
 }
 
-static void launch_copy(struct gpu_stream *stream, const struct copy *copy, struct grid grid)
+static void launch_copy(struct gpu_stream *stream, const char *kernel, const struct copy *copy,
+                        struct grid grid)
 {
     const struct copy_arguments arguments = {grid, *copy};
 
-    launch(stream, "small_copy", grid.step / SMALL_THREADS, &arguments, sizeof arguments);
+    launch(stream, kernel, grid.step / SMALL_THREADS, &arguments, sizeof arguments);
 }
 
 static uint64_t rows_of(const struct job *job)
@@ -77,7 +81,7 @@ static uint64_t rows_of(const struct job *job)
 
 void gpu_transfer_enqueue(struct gpu_stream *stream, const struct copy *copy, uint64_t first, uint64_t end)
 {
-    launch_copy(stream, copy, grid_over(first, end, SMALL_THREADS, TRANSFER_BLOCKS));
+    launch_copy(stream, "small_copy", copy, grid_over(first, end, SMALL_THREADS, TRANSFER_BLOCKS));
 }
 
 static bool copy_plan(const struct gpu_target *target, const struct job *job, struct gpu_plan *plan)
@@ -99,14 +103,44 @@ static void copy_enqueue(const struct gpu_target *target, struct gpu_stream *str
 
     const struct copy copy =
         copy_between(&job->src, &job->dst, (int64_t[]){job->count, job->heads, job->seq_q, job->dim});
-    launch_copy(stream, &copy, grid_next(target, run, copy_items(&copy), SMALL_THREADS, budget_ns));
+    launch_copy(stream, "small_copy", &copy,
+                grid_next(target, run, copy_items(&copy), SMALL_THREADS, budget_ns));
 }
 
 const struct gpu_method gpu_copy_method = {copy_plan, copy_enqueue, 0};
 
+/* With no queries or no keys no tile adds to dbias, which still has elements if it is broadcast. */
+static void zero_unreached_dbias(const struct gpu_target *target, struct gpu_stream *stream,
+                                 const struct job *job)
+{
+    const struct view *dbias = &job->dbias;
+
+    if (job->kind != JOB_BACKWARD || !view_is_present(dbias) || (job->seq_q > 0 && job->seq_k > 0))
+        return;
+
+    const int64_t shape[] = {dbias->batch ? job->count : 1, dbias->head ? job->heads : 1,
+                             dbias->row ? job->seq_q : 1, dbias->column ? job->seq_k : 1};
+    if (shape[2] == 0 || shape[3] == 0)
+        return;
+
+    const struct copy copy = copy_between(dbias, dbias, shape);
+    launch_copy(stream, "small_zero", &copy,
+                grid_over(0, copy_items(&copy), SMALL_THREADS, full_grid(target)));
+}
+
+void gpu_finish_enqueue(const struct gpu_target *target, struct gpu_stream *stream, const struct job *job)
+{
+    const uint64_t parts =
+        (uint64_t)span_poison_parts(job, (int32_t)target->processors * POISON_BLOCKS_PER_PROCESSOR);
+
+    zero_unreached_dbias(target, stream, job);
+    if (parts > 0)
+        launch_job(stream, "small_poison", job, grid_over(0, parts, 1, parts), 1);
+}
+
 static uint64_t append_items(const struct job *job)
 {
-    return (uint64_t)job->count * append_rows(job);
+    return (uint64_t)append_rows(job);
 }
 
 static void append_batch(const struct gpu_target *target, struct gpu_stream *stream,
@@ -139,7 +173,7 @@ static bool append_plan(const struct gpu_target *target, const struct job *job, 
     if (job->kind != JOB_APPEND)
         return false;
 
-    const double rows = view_is_present(&job->q_offsets) ? job->total_q : (double)append_items(job);
+    const double rows = (double)append_items(job);
     const double row_elements = (double)job->kv_heads * (double)(job->dim + job->dim_v);
     plan->batch_key = (uintptr_t)&gpu_append_method;
     return plan_bytes(target, rows * row_elements * (type_size(job->k_new.type) + type_size(job->k.type)),

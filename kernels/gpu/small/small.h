@@ -1,4 +1,4 @@
-/* The methods of the jobs that only move memory, and the two of their launches that others need. Host code,
+/* The methods of the jobs that only move memory, and the launches that others need. Host code,
  * with no state. */
 #pragma once
 
@@ -11,6 +11,10 @@ extern const struct gpu_method gpu_copy_method, gpu_append_method, gpu_merge_met
  * of a run's first slice. */
 void gpu_append_enqueue(const struct gpu_target *target, struct gpu_stream *stream,
                         const struct gpu_run *runs, unsigned count);
+
+/* Writes what a method leaves undone: zeros in a dbias that no score reaches, and the NaNs of poison.h. Most
+ * jobs need neither, and get no launch. */
+void gpu_finish_enqueue(const struct gpu_target *target, struct gpu_stream *stream, const struct job *job);
 
 /* Copies the items from `first` up to `end`, one side of which is across the bus. It takes few blocks, so
  * that other kernels can run beside it. */
