@@ -16,6 +16,7 @@ gpu_host_sources = files(
 #   source    from this folder
 #   families  of 'cdna2', 'rdna3', 'ampere' and 'hopper'; default: the first three. Hopper runs Ampere's too.
 #   embed     false for a module that only tests load
+#   uniform_branches  false keeps out an option that saves registers on AMD; see embed/meson.build
 #   defines   ['NAME=VALUE', ...]
 #   threads   the most in a block of any of its kernels, which the source sees as GPU_THREADS; default: 256
 #   resident  how many blocks (NVIDIA, to a multiprocessor) or waves (AMD, to a SIMD) its registers must
@@ -24,7 +25,7 @@ gpu_host_sources = files(
 #
 # Each of the last four may instead be a dictionary by family.
 gpu_modules = []
-gpu_modules += {'name': 'small', 'source': 'small/kernels.c'}
+gpu_modules += {'name': 'small', 'source': 'small/kernels.c', 'uniform_branches': false}
 gpu_modules += {'name': 'mask', 'source': 'mask/kernels.c', 'threads': 128}
 subdir('hopper')
 subdir('attention')

@@ -94,8 +94,11 @@ foreach family, members : gpu_families
     if target.startswith('gfx')
       compile += ['-c', '--target=amdgcn-amd-amdhsa', '-mcpu=' + target, '-nogpulib', '-mcode-object-version=4']
       # Otherwise a branch that a whole wave takes is laid out as if its lanes could part, and every value that
-      # it changes needs a second set of registers.
-      compile += ['-mllvm', '-structurizecfg-skip-uniform-regions']
+      # it changes needs a second set of registers. But if such a branch lies inside one that only some lanes
+      # take, and a bool is set in both, the compiler may lose the bool of the other lanes.
+      if module.get('uniform_branches', true)
+        compile += ['-mllvm', '-structurizecfg-skip-uniform-regions']
+      endif
       # A barrier on these chips need not wait for loads in flight. clang-19 assumes that it must on RDNA3.
       compile += ['-Xclang', '-target-feature', '-Xclang', '+back-off-barrier']
       foreach bound : [

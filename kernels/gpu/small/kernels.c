@@ -52,9 +52,12 @@ KERNEL void small_zero(struct copy_arguments arguments)
 {
     const struct grid *grid = &arguments.grid;
 
-    for (uint64_t item = first_item_of_thread(grid); item < grid->end; item += grid->step)
+    for (uint64_t item = first_item_of_thread(grid); item < grid->end; item += grid->step) {
+        const uint64_t address = copy_locate(&arguments.copy, item).dst;
+
         for (uint32_t byte = 0; byte < arguments.copy.unit; byte++)
-            AT(uint8_t, copy_locate(&arguments.copy, item).dst + byte) = 0;
+            AT(uint8_t, address + byte) = 0;
+    }
 }
 
 /* An item is a part. */
