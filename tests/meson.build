@@ -14,6 +14,8 @@ endforeach
 check = dependency('check', required: get_option('tests'), disabler: true)
 needs_modules = files('needs-modules')
 
+test('includes', find_program('test_includes.py'), suite: 'release')
+
 subdir('support')
 subdir('attnctl')
 subdir('daemon')
