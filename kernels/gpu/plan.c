@@ -15,22 +15,31 @@ static const struct gpu_method *const methods[] = {
     &gpu_dropout_mask_method,  NULL,
 };
 
+/* Among the methods that list these features. */
+static bool choose_method(const struct gpu_target *target, const struct job *job, uint32_t features,
+                          struct gpu_plan *plan)
+{
+    for (const struct gpu_method *const *method = methods; *method; method++) {
+        *plan = (struct gpu_plan){0};
+        if ((features & ~(*method)->features) == 0 && (*method)->plan(target, job, plan)) {
+            plan->method = *method;
+            return true;
+        }
+    }
+    return false;
+}
+
 attnd_status gpu_plan_job(const struct gpu_target *target, const struct job *job, struct gpu_plan *plan,
                           attnd_error *error)
 {
-    uint32_t missing = job->features;
+    if (choose_method(target, job, job->features, plan))
+        return ATTND_OK;
 
-    for (const struct gpu_method *const *method = methods; *method; method++) {
-        *plan = (struct gpu_plan){0};
-        if (job_has_only(job, (*method)->features) && (*method)->plan(target, job, plan)) {
-            plan->method = *method;
-            return ATTND_OK;
-        }
-        missing &= ~(*method)->features;
-    }
-    if (missing)
-        return error_set(error, ATTND_UNSUPPORTED, "%s: the GPU's kernels do not implement it",
-                         feature_name(missing));
+    /* Blames the feature whose removal, with those below it, lets a method take the job. */
+    for (uint32_t rest = job->features; rest; rest &= rest - 1)
+        if (choose_method(target, job, rest & (rest - 1), plan))
+            return error_set(error, ATTND_UNSUPPORTED, "%s: the GPU's kernels do not implement it",
+                             feature_name(rest));
     return error_set(error, ATTND_UNSUPPORTED,
                      "the op has more than %d tiles, the limit on a GPU; send it in smaller batches",
                      LIMIT_GPU_TILES);

@@ -21,6 +21,8 @@ test_op = executable(
   dependencies: [check, libattnd, reference],
 )
 
+test('features', executable('test_features', 'test_features.c', dependencies: [check, cpu_kernels, gpu_kernels]), suite: 'op')
+
 op_tests = {
   'op': [test_op],
   'conformance': [needs_modules, 'torch,safetensors,numpy', files('../conformance.py'), attnctl],
