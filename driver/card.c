@@ -10,6 +10,8 @@ struct loaded_module {
     struct loaded_module *next;
     const struct gpu_module *source;
     void *handle;
+    _Alignas(
+        16) char relabelled[]; /* if the chip runs another's code; HIP may read it until it is unloaded */
 };
 
 struct loaded_kernel {
@@ -91,12 +93,18 @@ static attnd_status find_module(struct card *card, const char *name, const struc
         if ((*found)->source == source)
             return ATTND_OK;
 
-    AUTO_FREE struct loaded_module *module = malloc(sizeof *module);
+    const struct gpu_chip *chip = gpu_chip_find(card->chip.arch);
+    const bool relabels = chip && strcmp(chip->name, source->arch) != 0;
+    AUTO_FREE struct loaded_module *module =
+        malloc(sizeof *module + (relabels ? (size_t)(source->end - source->code) : 0));
     if (!module)
         return error_no_memory(error);
     *module = (struct loaded_module){.next = card->modules, .source = source};
-    TRY(driver_check(&card->driver, card->driver.module_load(&module->handle, source->code), "load a module",
-                     error));
+    if (relabels)
+        gpu_module_relabel(source, chip, module->relabelled);
+    TRY(driver_check(&card->driver,
+                     card->driver.module_load(&module->handle, relabels ? module->relabelled : source->code),
+                     "load a module", error));
     *found = card->modules = TAKE(module);
     return ATTND_OK;
 }

@@ -42,9 +42,12 @@ static bool misses_gpu(int code)
     unsigned count = os_amd_obstacle("") || hides_gpus() ? 0 : os_amd_gpus("", gpus);
 
     (void)code;
-    while (count-- > 0)
-        if (gpu_modules_include(gpus[count].arch))
+    while (count-- > 0) {
+        const struct gpu_chip *known = gpu_chip_find(gpus[count].arch);
+
+        if (known && gpu_modules_include(known->code_arch))
             return true;
+    }
     return false;
 }
 
@@ -110,16 +113,15 @@ static attnd_status refuse(const char *arch, attnd_error *error)
 static attnd_status describe(const struct driver *driver, int ordinal, bool portable, struct chip *chip,
                              attnd_error *error)
 {
-    static const char *const supported[] = {"gfx90a", "gfx1100", "gfx1101", "gfx1102", "gfx1103"};
     int integrated = 0, processors = 0, shared_bytes = 0;
 
     (void)portable;
     TRY(read_arch(driver, ordinal, chip, error));
-    for (size_t i = 0; i < ARRAY_SIZE(supported); i++)
-        if (strcmp(chip->arch, supported[i]) == 0)
-            chip->code_arch = supported[i];
-    if (!chip->code_arch)
+
+    const struct gpu_chip *known = gpu_chip_find(chip->arch);
+    if (!known)
         return refuse(chip->arch, error);
+    chip->code_arch = known->code_arch;
 
     char true_arch[sizeof chip->arch];
     memcpy(true_arch, chip->arch, sizeof true_arch);
@@ -134,11 +136,9 @@ static attnd_status describe(const struct driver *driver, int ordinal, bool port
     TRY(driver_attribute(driver, ordinal, HIP_ABI_PROCESSORS, &processors, error));
     TRY(driver_attribute(driver, ordinal, HIP_ABI_SHARED_BYTES, &shared_bytes, error));
 
-    /* On RDNA, HIP counts workgroup processors, which are two compute units each. */
-    const bool cdna = strcmp(chip->arch, "gfx90a") == 0;
     chip->target = (struct gpu_target){
-        .family = cdna ? GPU_CDNA2 : GPU_RDNA3,
-        .processors = (uint32_t)processors * (cdna ? 1 : 2),
+        .family = known->family,
+        .processors = (uint32_t)processors * known->processor_units,
         .shared_bytes = (uint32_t)shared_bytes,
     };
     /* Before ROCm 6.2, HIP does not mark these. */

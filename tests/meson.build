@@ -39,7 +39,7 @@ foreach stem, module : standin_modules
   endif
 endforeach
 
-# Only a chip that the stand-in runs can have its loops examined; the others have gfx1100's.
+# Loops can be examined only where the stand-in runs.
 foreach target : gpu_targets
   if target.startswith('gfx')
     test(

@@ -2,11 +2,18 @@
  * call these. */
 #pragma once
 
-#include <stdbool.h>
-#include <stddef.h>
+#include "kernels/gpu/plan.h"
+
+/* A row of chips.def. */
+struct gpu_chip {
+    const char *name, *code_arch;
+    enum gpu_family family;
+    uint32_t processor_units;
+    uint8_t elf_machine;
+};
 
 struct gpu_module {
-    const char *arch; /* "gfx90a", "gfx1100" to "gfx1103", "sm_80" or "sm_90a" */
+    const char *arch; /* a code target of chips.def, "sm_80" or "sm_90a" */
     const char *name;
     const char *code; /* a bare ELF for AMD, or PTX; a NUL follows either */
     const char *end;
@@ -17,3 +24,9 @@ const struct gpu_module *gpu_module_find(const char *arch, const char *name);
 
 /* Whether any module was built for exactly this architecture. */
 bool gpu_modules_include(const char *arch);
+
+/* NULL if it is no AMD chip that attnd runs on. */
+const struct gpu_chip *gpu_chip_find(const char *name);
+
+/* Copies a module of the chip's code target to `code`, under the chip's own name, which HIP insists on. */
+void gpu_module_relabel(const struct gpu_module *module, const struct gpu_chip *chip, char *code);

@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from pathlib import Path
 
 LDS_BYTES_A_CYCLE = 128
 MATRIX_MACS_A_CYCLE = 128  # in 16-bit types, on both chips
@@ -13,13 +14,14 @@ QUARTER_RATE = re.compile(r"v_(mul_lo_u32|mul_hi_[ui]32$|mad_[ui]64_[ui]32)")
 @dataclasses.dataclass(frozen=True)
 class Chip:
     name: str
+    code_target: str
+    registers: int  # of a SIMD, for each lane
+    register_granule: int
     wave_lanes: int
     vector_cycles: int  # of a full-rate instruction; a packed or dual-issued pair counts as one
     simds_on_lds: int  # that share LDS_BYTES_A_CYCLE
     simds: int  # that share lds_bytes, and over which a block's waves are spread
     lds_bytes: int
-    registers: int  # of a SIMD, for each lane
-    register_granule: int
     max_waves: int  # on a SIMD
 
     def waves(self, registers: int, threads: int, lds_bytes: int) -> float:
@@ -31,14 +33,13 @@ class Chip:
         return blocks * block_waves / self.simds
 
 
-_GFX1100 = Chip("gfx1100", 32, 1, 2, 4, 128 << 10, 1536, 24, 16)
+# Chip's fields from wave_lanes on.
+_FAMILIES = {"CDNA2": (64, 4, 4, 4, 64 << 10, 8), "RDNA3": (32, 1, 2, 4, 128 << 10, 16)}
+_GRANULES = 64  # in a register file, in both families
+_TABLE = (Path(__file__).resolve().parents[2] / "kernels/gpu/chips.def").read_text()
 CHIPS = {
-    chip.name: chip
-    for chip in (
-        Chip("gfx90a", 64, 4, 4, 4, 64 << 10, 512, 8, 8),
-        _GFX1100,
-        dataclasses.replace(_GFX1100, name="gfx1101"),
-        dataclasses.replace(_GFX1100, name="gfx1102", registers=1024, register_granule=16),
-        dataclasses.replace(_GFX1100, name="gfx1103", registers=1024, register_granule=16),
+    name: Chip(name, target, int(registers), int(registers) // _GRANULES, *_FAMILIES[family])
+    for name, _, family, target, *_, registers in (
+        row.split(", ") for row in re.findall(r"\nCHIP\((.*)\)", _TABLE)
     )
 }

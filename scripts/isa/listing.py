@@ -141,4 +141,4 @@ def kernels_in(path: Path) -> list[Kernel]:
 def embedded_code_objects(build: Path, chip: Chip) -> list[Path]:
     """Those that the daemon carries, which leaves out stale files."""
     listed = (build / "kernels/gpu/embed/embedded.h").read_text()
-    return [build / path for path in re.findall(rf'"{chip.name}", "[^"]+", "([^"]+)"', listed)]
+    return [build / path for path in re.findall(rf'"{chip.code_target}", "[^"]+", "([^"]+)"', listed)]

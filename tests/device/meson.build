@@ -58,20 +58,13 @@ endif
 
 trap_depends = []
 foreach build : gpu_builds
-  foreach target : build['name'] == 'trap' ? gpu_targets : []
-    if target == build['target']
-      command = [find_program('cp')]
-    elif target.startswith('gfx110') and build['target'] == 'gfx1100'
-      command = [relabel, target]
-    else
-      continue
-    endif
+  if build['name'] == 'trap'
     trap_depends += custom_target(
       input: build['code'],
-      output: 'trap.@0@.@1@'.format(target, target.startswith('gfx') ? 'hsaco' : 'ptx'),
-      command: command + ['@INPUT@', '@OUTPUT@'],
+      output: 'trap.@0@.@1@'.format(build['target'], build['target'].startswith('gfx') ? 'hsaco' : 'ptx'),
+      command: ['cp', '@INPUT@', '@OUTPUT@'],
     )
-  endforeach
+  endif
 endforeach
 
 trapping_attnd = executable(

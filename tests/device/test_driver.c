@@ -8,6 +8,7 @@
 
 #include "base/cleanup.h"
 #include "base/macros.h"
+#include "kernels/gpu/modules.h"
 #include "os/clock.h"
 #include "proto/op/error.h"
 #include "tests/device/exporter.h"
@@ -67,6 +68,38 @@ static attnd_op append_op(void)
         .k_lengths = rig_integers(SITE_PLAIN, (int32_t[]){2}, SHAPE(1)),
     };
 }
+
+/* The stand-in loads only a code object whose header names its chip. */
+START_TEST(every_chip_loads_its_code_target_under_its_own_name)
+{
+    static const char *const names[] = {
+#define CHIP(name, ...) #name,
+#include "kernels/gpu/chips.def"
+    };
+
+    for (size_t i = 0; i < ARRAY_SIZE(names); i++) {
+        const struct gpu_chip *chip = gpu_chip_find(names[i]);
+        const struct gpu_module *module = gpu_module_find(chip->code_arch, "small");
+        char target[32];
+
+        ck_assert_uint_eq(strlen(chip->name), strlen(chip->code_arch));
+        if (!module)
+            continue;
+
+        const size_t bytes = (size_t)(module->end - module->code);
+        AUTO_FREE char *code = malloc(bytes);
+        gpu_module_relabel(module, chip, code);
+        ck_assert(
+            memmem(code, bytes, target, (size_t)snprintf(target, sizeof target, "amdhsa--%s", chip->name)));
+        pose_as(chip->name);
+        rig_setup();
+
+        const attnd_op op = transpose_op(SITE_CARD, SITE_CARD, 8);
+        ASSERT_OK(rig_check(&op, 1, WHOLE));
+        rig_close();
+    }
+}
+END_TEST
 
 START_TEST(other_chips_are_refused_by_name)
 {
@@ -472,6 +505,7 @@ int main(int argc, char **argv)
     TCase *tests = tcase_create("driver");
     tcase_set_timeout(tests, 120);
     tcase_add_checked_fixture(tests, set_up, assert_nothing_is_left);
+    tcase_add_test(tests, every_chip_loads_its_code_target_under_its_own_name);
     tcase_add_test(tests, other_chips_are_refused_by_name);
     tcase_add_test(tests, what_is_missing_is_named);
     tcase_add_test(tests, a_gpu_is_found_by_its_pci_address);

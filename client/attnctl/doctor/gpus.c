@@ -21,7 +21,10 @@
 #define OLDEST_CUDA 11070
 
 /* The kernel numbers a chip 10000 * major + 100 * minor + stepping. */
-static const uint64_t supported_chips[] = {90010, 110000, 110001, 110002, 110003};
+static const uint64_t supported_chips[] = {
+#define CHIP(name, kfd_version, ...) kfd_version,
+#include "kernels/gpu/chips.def"
+};
 static const uint64_t integrated_chips[] = {90002,  90012,  100303, 100305, 100306, 100307,
                                             110003, 110500, 110501, 110502, 110503};
 

@@ -1,13 +1,21 @@
 # Compiles gpu_modules for gpu_targets, and lists the results for modules.c to embed.
 
-# A family is compiled once, for its first target. See relabel.sh for the others.
-gpu_families = {
-  'cdna2': ['gfx90a'],
-  'rdna3': ['gfx1100', 'gfx1101', 'gfx1102', 'gfx1103'],
-  'ampere': ['sm_80'],
-  'hopper': ['sm_90a'],
-}
-gpu_targets = get_option('gpu_targets')
+# The code target that each name in -Dgpu_targets stands for, and the family of each code target.
+code_targets = {'sm_80': 'sm_80', 'sm_90a': 'sm_90a'}
+gpu_families = {'sm_80': 'ampere', 'sm_90a': 'hopper'}
+foreach line : import('fs').read('../chips.def').split('\nCHIP(')
+  if not line.startswith('/*')
+    row = line.split(', ')
+    code_targets += {row[0]: row[3]}
+    gpu_families += {row[3]: row[2].to_lower()}
+  endif
+endforeach
+
+gpu_targets = []
+foreach name : get_option('gpu_targets') == ['all'] ? code_targets.keys() : get_option('gpu_targets')
+  assert(name in code_targets, 'gpu_targets: @0@ is none of @1@'.format(name, ', '.join(code_targets.keys())))
+  gpu_targets += code_targets[name] in gpu_targets ? [] : code_targets[name]
+endforeach
 if 'sm_90a' in gpu_targets and 'sm_80' not in gpu_targets
   gpu_targets += 'sm_80'
 endif
@@ -35,7 +43,6 @@ if gpu_targets.length() > 0
     required: false,
     native: true,
   )
-  relabel = find_program('relabel.sh')
   sed = find_program('sed', native: true)
 endif
 
@@ -54,17 +61,8 @@ endif
 # One entry for each module and family: {name, target, source, defines, code}.
 gpu_builds = []
 gpu_code = []
-foreach family, members : gpu_families
-  target = members[0]
-  wanted = []
-  foreach member : members
-    if member in gpu_targets
-      wanted += member
-    endif
-  endforeach
-  if wanted.length() == 0
-    continue
-  endif
+foreach target : gpu_targets
+  family = gpu_families[target]
   if target.startswith('gfx') and not gpu_lld.found()
     error('The AMD kernels need the ld.lld that goes with', gpu_clang.full_path() + '. Install lld.')
   endif
@@ -123,17 +121,7 @@ foreach family, members : gpu_families
         capture: true,
       )
     endif
-    foreach member : module.get('embed', true) ? wanted : []
-      if member == target
-        gpu_code += code
-      else
-        gpu_code += custom_target(
-          input: code,
-          output: '@0@.@1@.hsaco'.format(module['name'], member),
-          command: [relabel, member, '@INPUT@', '@OUTPUT@'],
-        )
-      endif
-    endforeach
+    gpu_code += module.get('embed', true) ? code : []
     gpu_builds += {'name': module['name'], 'target': target, 'source': source, 'defines': defines, 'code': code}
   endforeach
 endforeach
