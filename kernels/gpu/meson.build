@@ -1,8 +1,10 @@
 # The host code that plans launches.
 gpu_host_sources = files(
   'attention/backward_method.c',
+  'attention/dbias_method.c',
   'attention/forward_method.c',
   'attention/launch.c',
+  'attention/splits.c',
   'mask/launch.c',
   'modules.c',
   'plan.c',
@@ -26,7 +28,7 @@ gpu_host_sources = files(
 # Each of the last four may instead be a dictionary by family.
 gpu_modules = []
 gpu_modules += {'name': 'small', 'source': 'small/kernels.c', 'uniform_branches': false}
-gpu_modules += {'name': 'mask', 'source': 'mask/kernels.c', 'threads': 128}
+gpu_modules += {'name': 'mask', 'source': 'mask/kernels.c', 'threads': 128, 'uniform_branches': false}
 subdir('hopper')
 subdir('attention')
 

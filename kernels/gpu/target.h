@@ -15,11 +15,13 @@
  *     grid_fence()              orders this thread's accesses as every block sees them
  *     grid_count(counter)       adds 1 atomically and returns the old value; not for host memory
  *
- *     wave_any(condition)       these four need every lane of the wave
+ *     wave_barrier()            orders the accesses of a wave's lanes; it and these four need every lane
+ *     wave_any(condition)
  *     wave_ballot(condition)    a bit for each lane
  *     wave_read(value, lane)    another lane's value
  *     wave_uniform(value)       tells the compiler that all lanes hold the same value
  *
+ *     lane_pinned(value), schedule_barrier()          keep AMD's compiler from moving code
  *     fast_exp2(x), fast_log2(x), fast_reciprocal(x)  to about one ulp; denormals are flushed
  *     pack_fp16(low, high), pack_bf16(low, high)      two numbers rounded to nearest even, in one word
  *

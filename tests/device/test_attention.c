@@ -14,14 +14,15 @@ struct sizes {
     int64_t batch, heads, kv_heads, queries, keys, dim, dim_v;
 };
 
-/* One of each dim class; the odd dims and 264 take the fallback. */
+/* One of each dim class. Odd dims take the fallback, as does the backward pass above 256. */
 static const struct {
     attnd_dtype dtype;
     int64_t dim, dim_v;
 } classes[] = {
-    {ATTND_FP16, 64, 64},   {ATTND_BF16, 40, 64},   {ATTND_FP16, 128, 72},
-    {ATTND_BF16, 128, 128}, {ATTND_FP16, 256, 256}, {ATTND_BF16, 192, 128},
-    {ATTND_FP16, 59, 131},  {ATTND_BF16, 264, 264}, {ATTND_FP32, 72, 67},
+    {ATTND_FP16, 32, 24},   {ATTND_BF16, 40, 48},   {ATTND_FP16, 64, 64},   {ATTND_BF16, 80, 96},
+    {ATTND_FP16, 128, 72},  {ATTND_BF16, 128, 128}, {ATTND_FP16, 160, 144}, {ATTND_BF16, 192, 128},
+    {ATTND_FP16, 256, 256}, {ATTND_BF16, 264, 384}, {ATTND_FP16, 512, 400}, {ATTND_BF16, 576, 512},
+    {ATTND_FP16, 59, 131},  {ATTND_FP32, 64, 56},   {ATTND_FP32, 72, 128},  {ATTND_FP32, 72, 67},
 };
 
 #define DENSE(dtype, ...) rig_dense(SITE_CARD, dtype, SHAPE(__VA_ARGS__))
@@ -146,9 +147,72 @@ START_TEST(each_decode_variant_is_right)
 }
 END_TEST
 
+/* Shows runs of keys with long gaps between them, differently for each stretch of 64 queries. */
+static const attnd_tensor *sparse_mask(struct sizes n)
+{
+    const attnd_tensor *mask = DENSE(ATTND_BOOL, n.batch, 1, n.queries, n.keys);
+    int64_t shown[2][2] = {0};
+
+    for (int64_t row = 0; row < n.batch * n.queries; row++) {
+        for (int i = 0; i < 2 && row % n.queries % 64 == 0; i++) {
+            shown[i][0] = rig_random(0, n.keys);
+            shown[i][1] = shown[i][0] + rig_random(0, 200);
+        }
+        for (int64_t key = 0; key < n.keys; key++)
+            element_set(mask, row * n.keys + key,
+                        (key >= shown[0][0] && key < shown[0][1]) ||
+                            (key >= shown[1][0] && key < shown[1][1]));
+    }
+    return mask;
+}
+
+/* A wave looks up 2,048 columns at a time. */
+START_TEST(empty_tiles_are_skipped_over_long_rows)
+{
+    const struct sizes sizes[] = {
+        {2, 2, 1, 1, 9000, 32, 32}, {1, 1, 1, 70, 6500, 32, 32}, {1, 1, 1, 4200, 70, 32, 32}};
+    attnd_op op = forward_op(ATTND_BF16, sizes[_i]);
+
+    op.causal = false;
+    op.mask = sparse_mask(sizes[_i]);
+    judge_both_passes(op);
+}
+END_TEST
+
+/* A NaN in V reaches the result of any tile that is computed, even with a weight of zero. */
+START_TEST(an_empty_tile_is_not_read)
+{
+    const struct sizes n = {1, 1, 1, _i % 2 ? 70 : 1, 256, 64, 64};
+    attnd_op op = forward_op(ATTND_FP16, n);
+    const attnd_tensor *hides = DENSE(_i < 2 ? ATTND_BOOL : ATTND_FP16, 1, 1, n.queries, n.keys);
+
+    op.causal = false;
+    *(_i < 2 ? &op.mask : &op.bias) = hides;
+    for (int64_t i = 0; i < element_count(hides); i++)
+        element_set(hides, i, i % n.keys / 64 != 1 ? 1 : _i < 2 ? 0 : -INFINITY);
+    for (int64_t i = 64 * n.dim_v; i < 128 * n.dim_v; i++)
+        element_set(op.v, i, NAN);
+    run(&op, 1, WHOLE);
+    for (int64_t i = 0; i < element_count(op.out); i++)
+        ck_assert(isfinite(element_get(op.out, i)));
+}
+END_TEST
+
+START_TEST(a_short_chunk_over_many_keys_is_right)
+{
+    const struct sizes n = {1, 2, 1, 33, 1700, _i == 2 ? 21 : 64, _i == 2 ? 13 : 64};
+    attnd_op op = forward_op(ATTND_BF16, n);
+
+    op.lse = DENSE(ATTND_FP32, n.batch, n.heads, n.queries);
+    if (_i > 0)
+        add_every_option(&op, n, 1);
+    run_and_judge(&op);
+}
+END_TEST
+
 START_TEST(dbias_is_summed_over_any_axes)
 {
-    const struct sizes n = {2, 2, 2, 70, 40, 8, 8};
+    const struct sizes n = {2, 2, 2, 70, _i % 5 ? 40 : 150, 8, 8};
     attnd_op op = forward_op(ATTND_FP16, n);
 
     add_every_option(&op, n, (unsigned)_i);
@@ -262,6 +326,9 @@ int main(int argc, char **argv)
     tcase_add_loop_test(tests, each_plain_variant_is_right, 0, ARRAY_SIZE(classes));
     tcase_add_loop_test(tests, each_general_variant_is_right, 0, ARRAY_SIZE(classes));
     tcase_add_loop_test(tests, each_decode_variant_is_right, 0, ARRAY_SIZE(classes));
+    tcase_add_loop_test(tests, empty_tiles_are_skipped_over_long_rows, 0, 3);
+    tcase_add_loop_test(tests, an_empty_tile_is_not_read, 0, 4);
+    tcase_add_loop_test(tests, a_short_chunk_over_many_keys_is_right, 0, 3);
     tcase_add_loop_test(tests, dbias_is_summed_over_any_axes, 0, 16);
     tcase_add_loop_test(tests, scores_of_any_size_give_finite_results, 0, 4);
     tcase_add_loop_test(tests, fp16_gradients_keep_their_precision_at_any_size, 0, 2);

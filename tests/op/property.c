@@ -271,8 +271,6 @@ START_TEST(random_op_matches_float64)
         fill_patterns(&scene.op);
     else if (scene.op.bias && chance(0.2))
         hide_by_bias(scene.op.bias);
-    if (scene.op.block_mask && rig_refuses_block_mask(&rig, &scene.op))
-        return;
     if (!scene.packed && !scene.cache && !scene.op.block_mask && chance(0.15))
         scene_check_split(&rig, &scene, draw(0, scene.keys));
     else

@@ -301,12 +301,3 @@ void rig_judge(struct rig *rig, const attnd_op *op)
          finding++)
         ck_assert_msg(finding->error <= finding->bound, "%s: %s", rig->label, finding->text);
 }
-
-bool rig_refuses_block_mask(struct rig *rig, const attnd_op *op)
-{
-    attnd_error error = ATTND_ERROR_INIT;
-
-    return strcmp(rig->device.name, "cpu") != 0 &&
-           attnd_check(rig->client, op, &error) == ATTND_UNSUPPORTED &&
-           strncmp(error.message, "block_mask:", 11) == 0;
-}

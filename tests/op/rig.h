@@ -80,9 +80,6 @@ void rig_judge(struct rig *rig, const attnd_op *op);
 /* Both. */
 void rig_check(struct rig *rig, const attnd_op *op);
 
-/* Whether the device is a GPU that refuses the op by the name of that feature. */
-bool rig_refuses_block_mask(struct rig *rig, const attnd_op *op);
-
 /* Fails the test unless `call`, which may use `&error`, gives ATTND_OK. */
 #define RIG_OK(rig, call)                                                   \
     do {                                                                    \

@@ -254,8 +254,6 @@ START_TEST(wrong_block_mask_entries)
 
     rig.placement = _i % 2 ? ON_DEVICE : ON_HOST;
     scene_build(&rig, &scene);
-    if (rig_refuses_block_mask(&rig, op))
-        return;
     element_set(op->block_mask, 4 + 2, 0);
     scene_check(&rig, &scene);
     element_set(op->block_mask, 4 + 2, _i < 2 ? 4 : -1);

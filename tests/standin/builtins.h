@@ -21,6 +21,7 @@
 #define __builtin_trap() lane_trap()
 
 #define __builtin_amdgcn_s_barrier() lane_barrier()
+#define __builtin_amdgcn_wave_barrier() ((void)lane_ballot(true))
 #define __builtin_amdgcn_fence(...) __atomic_signal_fence(__ATOMIC_SEQ_CST)
 #define __builtin_amdgcn_sched_barrier(mask) ((void)(mask))
 

@@ -1,7 +1,8 @@
 /* What the host tells the attention kernels. */
 #pragma once
 
-#include "kernels/job.h"
+#include "kernels/gpu/dense.h"
+#include "kernels/gpu/mask/table.h"
 
 /* How a job's blocks are numbered. A unit is one KV head of one sequence, and a block tile is the rows that a
  * block holds. From the fastest digit of a block's number to the slowest:
@@ -11,7 +12,7 @@
  * Row blocks go from the one with the most to do to the one with the least. The units of a section advance
  * together, so that the longest blocks start early and the blocks of a slice end at about the same time. */
 struct block_grid {
-    uint32_t splits; /* blocks that share out one block tile's keys; 1 but in PASS_DECODE */
+    uint32_t splits; /* blocks that share out one block tile's keys, or in PASS_BIAS one sum */
     uint32_t dim_chunks;
     uint32_t head_blocks;
     uint32_t section_units;
@@ -26,8 +27,10 @@ struct block_grid {
 struct attention_entry {
     struct job job;
     struct block_grid grid;
-    uint64_t workspace; /* the partial results of splits, or the backward pass's statistics */
-    uint64_t counters;  /* with splits, a zero for each block tile */
+    struct mask_table mask_table;
+    uint64_t workspace;      /* the partial results of splits, or the backward pass's statistics */
+    uint64_t counters;       /* in a split PASS_DECODE, a zero for each block tile */
+    uint64_t dbias_elements; /* in a split PASS_BIAS, from one split's dbias to the next */
 } __attribute__((aligned(16)));
 
 #define ATTENTION_BATCH 32
@@ -56,13 +59,14 @@ enum bwd_stat_field {
 /* fp16 has few exponents below 1, and CDNA's matrix cores flush its denormals. */
 #define BWD_P_EXPONENT(type) ((type) == TYPE_FP16 ? 14 : 0)
 
-/* Statistics are numbered by sequence, head and row, as lse is; packed sequences count as one. */
-KERNEL_INLINE int32_t bwd_stats_sequences(const struct job *job)
+/* Rows in the workspace are numbered by sequence, head and row, as lse's are. Packed sequences are one set.
+ */
+KERNEL_INLINE int32_t job_row_sets(const struct job *job)
 {
     return view_is_present(&job->q_offsets) ? 1 : job->count;
 }
 
-KERNEL_INLINE int32_t bwd_stats_rows(const struct job *job)
+KERNEL_INLINE int32_t job_query_rows(const struct job *job)
 {
     return view_is_present(&job->q_offsets) ? job->total_q : (int32_t)job->seq_q;
 }
@@ -72,7 +76,7 @@ KERNEL_INLINE GLOBAL float *bwd_stat_at(const struct job *job, uint64_t bwd_stat
 {
     int64_t outer = (int64_t)(view_is_present(&job->q_offsets) ? 0 : sequence) * job->heads + head;
 
-    return (GLOBAL float *)(uintptr_t)bwd_stats + (outer * bwd_stats_rows(job) + row) * BWD_STAT_FIELDS;
+    return (GLOBAL float *)(uintptr_t)bwd_stats + (outer * job_query_rows(job) + row) * BWD_STAT_FIELDS;
 }
 
 struct bwd_stats_arguments {
@@ -83,6 +87,25 @@ struct bwd_stats_arguments {
 
 #define BWD_STATS_THREADS 256
 #define BWD_STATS_BLOCK_ROWS 32
+
+/* The splits of PASS_FORWARD write out and stats to the workspace, as if each were `heads` more heads. */
+struct merge_splits_arguments {
+    struct job job;
+    struct view out;
+    struct row_stats stats;
+    uint32_t splits;
+};
+
+/* Those of PASS_BIAS write a dense fp32 dbias each. */
+struct sum_splits_arguments {
+    struct view dbias;
+    struct dense_shape shape;
+    uint64_t parts;
+    uint32_t elements, splits;
+};
+
+#define REDUCE_THREADS 256
+#define MERGE_DIMS 4 /* that a thread takes */
 
 /* Whether every row of a view starts on a multiple of 16 bytes and has no gaps. */
 KERNEL_INLINE bool view_is_aligned(const struct view *view)

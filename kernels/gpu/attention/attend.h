@@ -4,34 +4,67 @@
 #include "kernels/gpu/attention/softmax.h"
 #include "kernels/gpu/attention/stream.h"
 
+struct attend_memory {
+    struct stream_memory stream;
+    struct exchange_tile partial_scores[DIM_WAVES > 1 ? STREAM_PARITIES : 0][WAVES][ROW_TILES][COLUMN_TILES];
+};
+
+/* The step's barrier. Waves that share out the dims each have a part of every score, and all add the parts in
+ * the same order. */
+KERNEL_INLINE void scores_complete(const struct block *block, SHARED struct attend_memory *memory,
+                                   struct stream *stream, struct scores *scores)
+{
+    enum {
+        ROW_WAVES = WAVES / DIM_WAVES
+    };
+    SHARED struct exchange_tile(*parts)[ROW_TILES][COLUMN_TILES] =
+        memory->partial_scores[stream_parity(stream)];
+
+    if (DIM_WAVES > 1) {
+        FOR_EACH_TILE (t, c)
+            exchange_tile_store(&parts[block->wave][t][c], scores->tile[t][c]);
+    }
+    stream_barrier(stream, block);
+    if (DIM_WAVES == 2) {
+        FOR_EACH_TILE (t, c)
+            scores->tile[t][c] += exchange_tile_load(&parts[block->wave ^ ROW_WAVES][t][c]);
+    } else if (DIM_WAVES > 2) {
+        *scores = (struct scores){0};
+        FOR_EACH (share, DIM_WAVES)
+            FOR_EACH_TILE (t, c)
+                scores->tile[t][c] +=
+                    exchange_tile_load(&parts[share * ROW_WAVES + block->wave % ROW_WAVES][t][c]);
+    }
+}
+
 /* Adds the block tile's keys to the softmax and the accumulators of this wave's queries. */
-KERNEL_INLINE void attend_keys(const struct block *block, SHARED struct stream_memory *memory,
+KERNEL_INLINE void attend_keys(const struct block *block, SHARED struct attend_memory *memory,
                                struct softmax *softmax, struct acc *acc)
 {
-    struct range keys = range_uniform(block->block_tile->columns);
+    struct steps steps = steps_of(block, 0, range_uniform(block->block_tile->columns));
+    struct scoring scoring;
     struct stream stream;
     struct resident q;
 
-    if (keys.end <= keys.begin)
+    if (!steps_remain(&steps))
         return;
-    stream_open(&stream, block, memory, block->block_tile->kv_head, keys);
+    stream_open(&stream, block, &memory->stream, block->block_tile->kv_head, &steps);
     stream_load_queries(&stream, block, &q);
-    struct scoring scoring = scoring_of(block, block->block_tile->heads.begin);
+    scoring_open(&scoring, block, &steps, true);
     stream_await_first();
 
-    for (int32_t step = keys.begin; step < keys.end; step += STEP) {
-        int32_t first = step + (int32_t)wave_first_column(block);
+    for (; steps_remain(&stream.steps); stream_advance(&stream)) {
         struct scores scores;
 
+        steps_look_ahead(&stream.steps, block, 0);
+        scoring_await(&scoring);
         stream_mma_abt(&stream, block, &q, 0, &scores);
-        stream_barrier(&stream, block);
-        if (GENERAL)
-            scores_scale(block, &scoring, &scores);
-        scores_bias_and_hide(block, &scoring, first, &scores);
+        scores_complete(block, memory, &stream, &scores);
+        scores_cap(block, &scoring, &scores);
+        scores_finish(block, &scoring, &stream.steps, &scores);
         softmax_step(softmax, &scores, acc);
-        if (scoring_has(&scoring, OPTION_DROPOUT))
-            weights_drop(block, &scoring, first, 0, &scores);
+        if (scoring_has(&scoring, FEATURE_DROPOUT))
+            dropout_apply(block, wave_step_column(block, &stream.steps, 0), false, &scores);
         stream_mma_ab(&stream, block, &scores, 1, acc);
-        stream_advance(&stream);
     }
 }

@@ -13,7 +13,7 @@ struct memory {
     struct pair_memory pair;
 };
 
-_Static_assert(sizeof(struct memory) <= SHARED_BYTES, "shape.h must allow the kernel's shared memory");
+_Static_assert(sizeof(struct memory) <= SHARED_BYTES, "shapes.h must allow the kernel's shared memory");
 
 /* A gradient may be of any size, and fp16 spans few. So each row of dS is multiplied by a power of two, which
  * starts high and falls whenever a number would overflow. */
@@ -57,9 +57,8 @@ KERNEL_INLINE void ds_scales_apply(struct ds_scales *ds_scales, struct scores *s
 {
     bool overflows = false;
 
-    FOR_EACH (t, ROW_TILES)
-        FOR_EACH (r, LANE_ROWS)
-            overflows |= lane_magnitude(scores, t, r) * ds_scales->row[t][r] > DS_SCALE_LIMIT;
+    FOR_EACH_ROW (t, r)
+        overflows |= lane_magnitude(scores, t, r) * ds_scales->row[t][r] > DS_SCALE_LIMIT;
     if (UNLIKELY(wave_any(overflows)))
         ds_scales_lower(ds_scales, scores, acc);
     FOR_EACH_TILE (t, c)
@@ -71,19 +70,18 @@ KERNEL_INLINE bool wave_has_result(const struct block *block)
     return KEYS_RESIDENT || !wave_has_p(block);
 }
 
-KERNEL_INLINE void gradients_add(struct pair *pair, const struct block *block, struct range columns,
-                                 struct ds_scales *ds_scales, struct acc *acc)
+KERNEL_INLINE void gradients_add(struct pair *pair, const struct block *block, struct ds_scales *ds_scales,
+                                 struct acc *acc)
 {
     stream_await_first();
-    for (int32_t first = columns.begin; first < columns.end; first += STEP) {
+    for (; steps_remain(&pair->stream.steps); stream_advance(&pair->stream)) {
         struct scores scores;
 
-        pair_step(pair, block, first, &scores);
+        pair_step(pair, block, &scores);
         if (TILE_FP16 && !wave_has_p(block))
             ds_scales_apply(ds_scales, &scores, acc);
         if (wave_has_result(block))
             stream_mma_ab(&pair->stream, block, &scores, KEYS_RESIDENT ? 1 - own_side(block) : 0, acc);
-        stream_advance(&pair->stream);
     }
 }
 
@@ -119,9 +117,8 @@ KERNEL void attention(struct attention_arguments arguments)
     block_tile_open(&block);
     if (block_tile_is_empty(block.block_tile))
         return;
-    FOR_EACH (t, ROW_TILES)
-        FOR_EACH (r, LANE_ROWS)
-            ds_scales.row[t][r] = DS_SCALE_START;
+    FOR_EACH_ROW (t, r)
+        ds_scales.row[t][r] = DS_SCALE_START;
 
     struct range columns = range_uniform(block.block_tile->columns);
     if (KEYS_RESIDENT) {
@@ -129,12 +126,12 @@ KERNEL void attention(struct attention_arguments arguments)
         for (int32_t head = uniform(block.block_tile->heads.begin);
              head < uniform(block.block_tile->heads.end); head++) {
             pair_open(&pair, &block, &memory->pair, head, columns);
-            gradients_add(&pair, &block, columns, &ds_scales, &acc);
+            gradients_add(&pair, &block, &ds_scales, &acc);
         }
     } else {
         pair_open(&pair, &block, &memory->pair, block.block_tile->kv_head, columns);
         pair_load_resident(&pair, &block, &memory->pair);
-        gradients_add(&pair, &block, columns, &ds_scales, &acc);
+        gradients_add(&pair, &block, &ds_scales, &acc);
     }
     if (wave_has_result(&block))
         gradients_store(&block, &ds_scales, &acc);

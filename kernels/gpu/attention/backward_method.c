@@ -1,40 +1,53 @@
-/* Plans and launches bwd_stats.c, backward.c and bias.c. A run's cursor[0] is the next block of its present
- * pass, and cursor[1] counts the stages that it has finished: the statistics, and then each pass. */
-#include "base/macros.h"
+/* Plans and launches bwd_stats.c and backward.c. A run's cursor[1] is its stage, and cursor[0] the next block
+ * of that. Its workspace holds the mask table, the statistics, and what dbias needs. */
+#include "kernels/gpu/attention/dbias_method.h"
 #include "kernels/gpu/attention/launch.h"
 #include "kernels/gpu/attention/methods.h"
+#include "kernels/gpu/mask/launch.h"
 
-static const enum pass passes[] = {PASS_KEYS, PASS_QUERIES, PASS_BIAS};
+enum stage {
+    STAGE_START,
+    STAGE_KEYS,
+    STAGE_QUERIES,
+    STAGE_DBIAS,
+};
 
-static unsigned pass_count(const struct job *job)
+static enum pass stage_pass(enum stage stage)
 {
-    return view_is_present(&job->dbias) ? 3 : 2;
+    return stage == STAGE_KEYS ? PASS_KEYS : PASS_QUERIES;
 }
 
 static double bwd_stats_blocks(const struct job *job)
 {
-    const int32_t row_blocks = DIV_UP(bwd_stats_rows(job), BWD_STATS_BLOCK_ROWS);
+    const int32_t row_blocks = DIV_UP(job_query_rows(job), BWD_STATS_BLOCK_ROWS);
 
-    return (double)bwd_stats_sequences(job) * job->heads * row_blocks;
+    return (double)job_row_sets(job) * job->heads * row_blocks;
 }
 
 /* One block goes through all of a head's statistics, and waits for memory at each turn. */
 static double sinks_cost(const struct job *job)
 {
-    const double rows = (double)bwd_stats_sequences(job) * bwd_stats_rows(job) +
+    const double rows = (double)job_row_sets(job) * job_query_rows(job) +
                         (double)job->count * (double)MIN(job->seq_q, BWD_STATS_THREADS);
 
     return view_is_present(&job->dsinks) ? rows / BWD_STATS_THREADS * MEMORY_LATENCY_NS : 0;
 }
 
+uint64_t bwd_stats_bytes(const struct job *job)
+{
+    return (uint64_t)job_row_sets(job) * (uint64_t)job->heads * (uint64_t)job_query_rows(job) *
+           BWD_STAT_FIELDS * sizeof(float);
+}
+
 static bool backward_plan(const struct gpu_target *target, const struct job *job, struct gpu_plan *plan)
 {
-    double cost_ns = LAUNCH_NS, least_ns = sinks_cost(job);
-
     if (job->kind != JOB_BACKWARD || bwd_stats_blocks(job) > LIMIT_GPU_TILES)
         return false;
-    for (unsigned i = 0; i < pass_count(job); i++) {
-        const struct launch_grid launch_grid = launch_grid_of(target, job, passes[i]);
+
+    const struct mask_plan mask = mask_plan_of(target, job);
+    double cost_ns = LAUNCH_NS + (double)mask.cost_ns, least_ns = sinks_cost(job) + (double)mask.cost_ns;
+    for (enum stage stage = STAGE_KEYS; stage <= STAGE_QUERIES; stage++) {
+        const struct launch_grid launch_grid = launch_grid_of(target, job, stage_pass(stage));
 
         if (launch_grid.blocks > LIMIT_GPU_TILES)
             return false;
@@ -43,15 +56,14 @@ static bool backward_plan(const struct gpu_target *target, const struct job *job
     }
     plan->cost_ns = whole_ns(cost_ns);
     plan->least_ns = whole_ns(least_ns);
-    plan->workspace_bytes = (uint64_t)bwd_stats_sequences(job) * (uint64_t)job->heads *
-                            (uint64_t)bwd_stats_rows(job) * BWD_STAT_FIELDS * sizeof(float);
-    return true;
+    plan->workspace_bytes = mask.bytes + bwd_stats_bytes(job);
+    return mask.fits && (!view_is_present(&job->dbias) || dbias_plan(target, job, plan));
 }
 
-static void bwd_stats_launch(struct gpu_stream *stream, const struct gpu_run *run, const char *kernel,
-                             uint32_t blocks)
+static void bwd_stats_launch(struct gpu_stream *stream, const struct job *job, uint64_t address,
+                             const char *kernel, uint32_t blocks)
 {
-    struct bwd_stats_arguments arguments = {.job = *run->job, .bwd_stats = run->workspace};
+    struct bwd_stats_arguments arguments = {.job = *job, .bwd_stats = address};
     struct gpu_launch launch = {
         .module = "bwd_stats",
         .kernel = kernel,
@@ -64,27 +76,49 @@ static void bwd_stats_launch(struct gpu_stream *stream, const struct gpu_run *ru
     launch_blocks(stream, &launch, &arguments.first_block, blocks);
 }
 
+void bwd_stats_enqueue(struct gpu_stream *stream, const struct job *job, uint64_t address)
+{
+    bwd_stats_launch(stream, job, address, "bwd_stats_write", (uint32_t)bwd_stats_blocks(job));
+}
+
+/* Returns whether the stage is finished. */
+static bool stage_advance(const struct gpu_target *target, struct gpu_stream *stream, struct gpu_run *run,
+                          uint64_t bwd_stats, uint64_t budget_ns)
+{
+    const struct job *job = run->job;
+    const struct mask_table mask_table = mask_table_at(job, run->workspace);
+
+    if (run->cursor[1] == STAGE_DBIAS) {
+        const struct dbias_run dbias = {job, mask_table, bwd_stats, bwd_stats + bwd_stats_bytes(job)};
+
+        return dbias_enqueue(target, stream, &dbias, &run->cursor[0], budget_ns);
+    }
+
+    const struct launch_grid launch_grid = launch_grid_of(target, job, stage_pass(run->cursor[1]));
+    struct attention_arguments arguments = {
+        .count = 1, .lone = {.job = *job, .mask_table = mask_table, .workspace = bwd_stats}};
+    return launch_grid_advance(target, &launch_grid, stream, &arguments, &run->cursor[0], budget_ns);
+}
+
 static void backward_enqueue(const struct gpu_target *target, struct gpu_stream *stream, struct gpu_run *run,
                              unsigned count, uint64_t budget_ns)
 {
     const struct job *job = run->job;
-    struct attention_arguments arguments = {.count = 1, .lone = {.job = *job, .workspace = run->workspace}};
-    uint64_t *block = &run->cursor[0], *stage = &run->cursor[1];
+    const uint64_t bwd_stats = run->workspace + mask_plan_of(target, job).bytes;
 
     (void)count;
-    if (*stage == 0) {
-        bwd_stats_launch(stream, run, "bwd_stats_write", (uint32_t)bwd_stats_blocks(job));
+    if (run->cursor[1] == STAGE_START) {
+        mask_table_enqueue(target, stream, job, run->workspace);
+        bwd_stats_enqueue(stream, job, bwd_stats);
         if (view_is_present(&job->dsinks))
-            bwd_stats_launch(stream, run, "bwd_stats_sum_sinks", (uint32_t)job->heads);
-        *stage = 1;
+            bwd_stats_launch(stream, job, bwd_stats, "bwd_stats_sum_sinks", (uint32_t)job->heads);
+        run->cursor[1] = STAGE_KEYS;
     }
     do {
-        const struct launch_grid launch_grid = launch_grid_of(target, job, passes[*stage - 1]);
-
-        if (!launch_grid_advance(target, &launch_grid, stream, &arguments, block, budget_ns))
+        if (!stage_advance(target, stream, run, bwd_stats, budget_ns))
             return;
-        *block = 0;
-        run->done = (*stage)++ == pass_count(job);
+        run->cursor[0] = 0;
+        run->done = run->cursor[1]++ == (view_is_present(&job->dbias) ? STAGE_DBIAS : STAGE_QUERIES);
     } while (!run->done && budget_ns >= run->plan->cost_ns);
 }
 

@@ -2,6 +2,7 @@
  * them, which are the columns of its tiles. It lies in shared memory, so that all threads have one span. */
 #pragma once
 
+#include "kernels/dropout.h"
 #include "kernels/gpu/attention/variant.h"
 #include "kernels/span.h"
 
@@ -16,10 +17,17 @@ struct block_tile {
     struct range columns;
 };
 
+/* What the options need of each row that a wave holds. It is worked out once, and takes no registers. */
+struct row_table {
+    uint64_t mask[WAVE_ROWS], bias[WAVE_ROWS]; /* the addresses of column 0 */
+    struct philox_key dropout[WAVE_ROWS] __attribute__((aligned(8)));
+};
+
 /* The start of every attention kernel's shared memory. */
 struct header {
     struct attention_entry entry[SCALAR_LOADS ? 0 : 1];
     struct block_tile block_tile;
+    struct row_table row_tables[!GENERAL ? 0 : BACKWARD ? WAVES / 2 : WAVES];
     u32x4 in_lds[LDS_DEPTHS][ROW_TILES][FRAG_CHUNKS][WAVES * FRAG_LANES];
 };
 
@@ -94,6 +102,11 @@ KERNEL_INLINE uint32_t digit_take(uint32_t *number, uint32_t radix)
     return digit;
 }
 
+KERNEL_INLINE bool job_has_mask_table(const struct job *job)
+{
+    return GENERAL && (job->features & FEATURES_MASK_TABLE);
+}
+
 /* Equal shares of whole steps. */
 KERNEL_INLINE struct range range_share(struct range range, uint32_t share, uint32_t shares)
 {
@@ -103,15 +116,16 @@ KERNEL_INLINE struct range range_share(struct range range, uint32_t share, uint3
     return (struct range){begin, MIN(begin + length, range.end)};
 }
 
-/* The columns that any of the block tile's rows sees. They start on a whole tile, for dropout's sake. */
-KERNEL_INLINE struct range block_tile_visible(const struct block_tile *block_tile)
+/* The columns that any of the block tile's rows sees. With a mask table they start on a whole step, so that
+ * no step lies across two of its tiles. */
+KERNEL_INLINE struct range block_tile_visible(const struct job *job, const struct block_tile *block_tile)
 {
     struct range seen = KEYS_RESIDENT ? span_queries_seeing(&block_tile->span, block_tile->indexes)
                                       : span_keys_seen(&block_tile->span, block_tile->indexes);
 
     if (block_tile->indexes.end <= block_tile->indexes.begin || seen.end <= seen.begin)
         return (struct range){0, 0};
-    return (struct range){seen.begin & -TILE, seen.end};
+    return (struct range){seen.begin & (job_has_mask_table(job) ? -STEP : -TILE), seen.end};
 }
 
 KERNEL_INLINE struct block_tile block_tile_of(const struct job *job, const struct block_grid *grid,
@@ -119,10 +133,9 @@ KERNEL_INLINE struct block_tile block_tile_of(const struct job *job, const struc
 {
     struct block_tile block_tile;
 
-    block_tile.split = PASS == PASS_DECODE ? digit_take(&number, grid->splits) : 0;
+    block_tile.split = BACKWARD ? 0 : digit_take(&number, grid->splits);
     block_tile.number = number;
-    block_tile.first_dim =
-        DIM_CHUNK == WIDTH ? 0 : (int32_t)digit_take(&number, grid->dim_chunks) * DIM_CHUNK;
+    block_tile.first_dim = !CHUNKED ? 0 : (int32_t)digit_take(&number, grid->dim_chunks) * DIM_CHUNK;
     uint32_t head_block = digit_take(&number, grid->head_blocks);
     uint32_t unit = digit_take(&number, grid->section_units);
     uint32_t row_block = digit_take(&number, grid->row_blocks);
@@ -137,8 +150,8 @@ KERNEL_INLINE struct block_tile block_tile_of(const struct job *job, const struc
         (int32_t)((KEYS_RESIDENT ? row_block : grid->row_blocks - 1 - row_block) * grid->indexes);
     block_tile.indexes.end = MIN(block_tile.indexes.begin + (int32_t)grid->indexes,
                                  KEYS_RESIDENT ? block_tile.span.keys : block_tile.span.queries);
-    block_tile.columns = block_tile_visible(&block_tile);
-    if (PASS == PASS_DECODE)
+    block_tile.columns = block_tile_visible(job, &block_tile);
+    if (!BACKWARD && grid->splits > 1 && !job_has_mask_table(job))
         block_tile.columns = range_share(block_tile.columns, block_tile.split, grid->splits);
     return block_tile;
 }
@@ -171,10 +184,28 @@ KERNEL_INLINE uint32_t wave_first_row(const struct block *block)
     return block->wave % (BLOCK_ROWS / WAVE_ROWS) * WAVE_ROWS;
 }
 
+/* Which share of the dims this wave takes. */
+KERNEL_INLINE uint32_t wave_dim_share(const struct block *block)
+{
+    return block->wave / (WAVES / DIM_WAVES) % DIM_WAVES;
+}
+
+/* The first dim of this wave's accumulators. */
+KERNEL_INLINE int32_t wave_first_dim(const struct block *block)
+{
+    return (CHUNKED ? block->block_tile->first_dim : 0) + (int32_t)wave_dim_share(block) * ACC_TILES * TILE;
+}
+
 /* The first of a step's columns that this wave takes. */
 KERNEL_INLINE uint32_t wave_first_column(const struct block *block)
 {
     return PASS == PASS_DECODE ? block->wave * WAVE_COLUMNS : 0;
+}
+
+/* The column of an element, given the first of the wave's step. */
+KERNEL_INLINE int32_t score_column(int32_t first, int column_tile, int e)
+{
+    return first + (int32_t)lane_column() + column_tile * TILE + element_column(e);
 }
 
 /* Row `number` of the block tile. The head of a key is its KV head. */
@@ -197,6 +228,21 @@ KERNEL_INLINE struct row block_tile_row(const struct block *block, uint32_t numb
 KERNEL_INLINE struct row resident_row(const struct block *block, int row_tile, int r)
 {
     return block_tile_row(block, wave_first_row(block) + row_tile * TILE + lane_row(r));
+}
+
+KERNEL_INLINE SHARED struct row_table *wave_row_table(const struct block *block)
+{
+    return &block->header->row_tables[block->wave];
+}
+
+/* Where a resident row meets a column. `head` is that of the queries, if they stream. */
+KERNEL_INLINE struct mask_place score_place(const struct block *block, int32_t head, struct row row,
+                                            int32_t column)
+{
+    const int32_t sequence = block->block_tile->span.index;
+
+    return KEYS_RESIDENT ? (struct mask_place){sequence, head, column, row.index}
+                         : (struct mask_place){sequence, row.head, row.index, column};
 }
 
 /* In elements, of a view whose rows are the kind that the block tile holds. Paged keys are never resident. */

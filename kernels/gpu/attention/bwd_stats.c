@@ -40,12 +40,12 @@ KERNEL void bwd_stats_write(struct bwd_stats_arguments arguments)
 {
     const struct job *job = &arguments.job;
     uint32_t number = arguments.first_block + block_index();
-    uint32_t row_blocks = DIV_UP((uint32_t)bwd_stats_rows(job), BWD_STATS_BLOCK_ROWS),
+    uint32_t row_blocks = DIV_UP((uint32_t)job_query_rows(job), BWD_STATS_BLOCK_ROWS),
              outer = number / row_blocks;
     int32_t sequence = (int32_t)(outer / (uint32_t)job->heads),
             head = (int32_t)(outer % (uint32_t)job->heads);
     int32_t wanted = (int32_t)(number % row_blocks * BWD_STATS_BLOCK_ROWS + thread_index() / ROW_THREADS);
-    int32_t row = MIN(wanted, bwd_stats_rows(job) - 1);
+    int32_t row = MIN(wanted, job_query_rows(job) - 1);
 
     float max = *VIEW_AT(const float, &job->stats.max, sequence, head, row, 0);
     float sum =

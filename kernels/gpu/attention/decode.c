@@ -23,12 +23,12 @@ struct memory {
     struct header header;
     uint32_t arrived;
     union {
-        struct stream_memory stream;
+        struct attend_memory attend;
         struct partial_row rows[WAVES][TILE];
     };
 };
 
-_Static_assert(sizeof(struct memory) <= SHARED_BYTES, "shape.h must allow the kernel's shared memory");
+_Static_assert(sizeof(struct memory) <= SHARED_BYTES, "shapes.h must allow the kernel's shared memory");
 
 struct partial {
     f32x4 acc;
@@ -59,7 +59,7 @@ KERNEL_INLINE void wave_publish(SHARED struct partial_row *rows, const struct so
         if (lane_column() == 0)
             rows[lane_row(r)].softmax = (f32x2){softmax->running_max[0][r], total};
     }
-    FOR_EACH (d, DIM_CHUNK_TILES) {
+    FOR_EACH (d, ACC_TILES) {
         FOR_EACH (e, TILE_ELEMENTS) {
             SHARED float *row = (SHARED float *)rows[lane_row(element_row(e))].acc;
 
@@ -162,7 +162,7 @@ KERNEL void attention(struct attention_arguments arguments)
     struct acc acc = {0};
 
     block_tile_open(&block);
-    attend_keys(&block, &memory->stream, &softmax, &acc);
+    attend_keys(&block, &memory->attend, &softmax, &acc);
     shared_barrier();
     wave_publish(memory->rows[block.wave], &softmax, &acc);
     shared_barrier();

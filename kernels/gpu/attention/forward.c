@@ -1,13 +1,13 @@
-/* The forward pass for many queries. Each wave holds its own and sees every key. */
+/* The forward pass for many queries. Each wave holds its own and sees every key of the block's split. */
 #include "kernels/gpu/attention/attend.h"
 #include "kernels/gpu/attention/result.h"
 
 struct memory {
     struct header header;
-    struct stream_memory stream;
+    struct attend_memory attend;
 };
 
-_Static_assert(sizeof(struct memory) <= SHARED_BYTES, "shape.h must allow the kernel's shared memory");
+_Static_assert(sizeof(struct memory) <= SHARED_BYTES, "shapes.h must allow the kernel's shared memory");
 
 KERNEL void attention(struct attention_arguments arguments)
 {
@@ -20,14 +20,14 @@ KERNEL void attention(struct attention_arguments arguments)
 
     struct softmax softmax = softmax_start(block.job);
     struct acc acc = {0};
-    attend_keys(&block, &memory->stream, &softmax, &acc);
+    attend_keys(&block, &memory->attend, &softmax, &acc);
 
-    bool reports = lane_column() == 0 && block.block_tile->first_dim == 0;
+    bool reports = lane_column() == 0 && wave_first_dim(&block) == 0;
     FOR_EACH (t, ROW_TILES) {
         float factors[LANE_ROWS];
 
         FOR_EACH (r, LANE_ROWS)
-            factors[r] = softmax_finish(&block, resident_row(&block, t, r), softmax.running_max[t][r],
+            factors[r] = softmax_finish(&block, result_row(&block, t, r), softmax.running_max[t][r],
                                         softmax_total(&softmax, t, r), reports);
         acc_scale(&acc, t, factors);
     }

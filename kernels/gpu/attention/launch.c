@@ -13,6 +13,9 @@
 /* The blocks that run at once include this many of each unit, which read its rows from cache. */
 #define SECTION_SHARERS 4
 
+/* Shorter jobs keep to one variant whatever their rows, so that more of them share a launch. */
+#define SMALL_BLOCK_KEYS 1024
+
 /* A slice has at least this many blocks for each processor, or most of them would wait for its last. */
 #define SLICE_MIN_ROUNDS 2
 
@@ -46,26 +49,38 @@ static bool job_is_plain(const struct job *job)
            job->scale < 0x1p60F;
 }
 
-static enum dim_class dim_class_of(const struct job *job, enum pass pass)
+static bool class_holds(const struct class_limits *limits, const struct job *job, bool plain, bool aligned)
 {
-    const int64_t dim = MAX(job->dim, job->dim_v);
-
-    if (job->k.type == TYPE_FP32)
-        return CLASS_FALLBACK_FP32;
-    if (dim > 256 || pass == PASS_BIAS || !views_are_aligned(job))
-        return CLASS_FALLBACK;
-    return (pass != PASS_DECODE && job_is_plain(job) ? CLASS_64 : CLASS_64_GENERAL) + (dim > 64) +
-           (dim > 128);
+    return limits->fp32 == (job->k.type == TYPE_FP32) && (limits->general || plain) &&
+           (limits->dim == 0 || (aligned && job->dim <= limits->dim && job->dim_v <= limits->dim_v));
 }
 
+/* Every family has the fallbacks. */
+static struct variant first_variant(const struct shapes *shapes, const struct job *job, enum pass pass,
+                                    bool plain)
+{
+    const bool aligned = views_are_aligned(job);
+    enum dim_class dim_class = 0;
+
+    while (!class_holds(&class_limits[dim_class], job, plain, aligned) ||
+           SHAPE_OF(*shapes, pass, dim_class).waves == 0)
+        dim_class++;
+
+    const struct shape shape = SHAPE_OF(*shapes, pass, dim_class);
+    return (struct variant){pass, job->k.type, dim_class, shape, shape.waves * shapes->lanes};
+}
+
+/* A general variant may have smaller blocks, which suit a forward job with few rows. */
 static struct variant variant_of(const struct gpu_target *target, const struct job *job, enum pass pass)
 {
-    const struct shapes *shapes = shapes_of(target);
-    struct variant variant = {.pass = pass, .type = job->k.type, .dim_class = dim_class_of(job, pass)};
+    const struct variant first = first_variant(shapes_of(target), job, pass, job_is_plain(job));
 
-    variant.shape = SHAPE_OF(*shapes, pass, variant.dim_class);
-    variant.threads = variant.shape.waves * shapes->lanes;
-    return variant;
+    if (pass != PASS_FORWARD || job->seq_k < SMALL_BLOCK_KEYS ||
+        2 * job_group_rows(job) > SHAPE_BLOCK_ROWS(first.shape, pass))
+        return first;
+
+    const struct variant general = first_variant(shapes_of(target), job, pass, false);
+    return SHAPE_BLOCK_ROWS(general.shape, pass) < SHAPE_BLOCK_ROWS(first.shape, pass) ? general : first;
 }
 
 /* How many of `length` rows the window can span. */
@@ -90,13 +105,13 @@ double job_scores(const struct job *job)
     return queries * job->heads * keys;
 }
 
-/* Only a window makes some row blocks longer than others. */
+/* Only a window or a mask makes some row blocks longer than others. */
 static uint32_t section_units(const struct gpu_target *target, const struct job *job)
 {
     const uint64_t units = (uint64_t)job->count * (uint64_t)job->kv_heads;
     uint64_t section = MAX(target->processors / SECTION_SHARERS, 1);
 
-    if (job->left == JOB_UNLIMITED && job->right == JOB_UNLIMITED)
+    if (!(job->features & (FEATURE_WINDOW | FEATURE_MASK | FEATURE_BLOCK_MASK)))
         return 1;
     while (units % section != 0)
         section--;
@@ -116,7 +131,9 @@ static struct block_grid grid_of(const struct gpu_target *target, const struct j
                                                : job->dim_v;
     struct block_grid grid = {
         .splits = 1,
-        .dim_chunks = (uint32_t)DIV_UP(dim, variant->shape.dim_chunk),
+        .dim_chunks = variant->shape.dim_chunk && pass != PASS_BIAS
+                          ? (uint32_t)DIV_UP(dim, variant->shape.dim_chunk)
+                          : 1,
         .head_blocks = DIV_UP(group, rows),
         .section_units = pass == PASS_DECODE ? 1 : section_units(target, job),
     };
@@ -128,34 +145,16 @@ static struct block_grid grid_of(const struct gpu_target *target, const struct j
     return grid;
 }
 
-static double axis_blocks(int64_t stride, int64_t length, uint32_t piece)
-{
-    const int64_t pieces = DIV_UP(length, piece);
-
-    return (double)(stride == 0 ? MIN(pieces, 1) : pieces);
-}
-
-static double bias_blocks(const struct job *job, const struct shape *shape)
-{
-    const struct view *dbias = &job->dbias;
-
-    return axis_blocks(dbias->batch, job->count, 1) * axis_blocks(dbias->head, job->heads, 1) *
-           axis_blocks(dbias->row, job->seq_q, SHAPE_BLOCK_ROWS(*shape, PASS_BIAS)) *
-           axis_blocks(dbias->column, job->seq_k, shape->step);
-}
-
 /* What one processor spends on one score, resident rows that are only padding included. */
 static double score_ns(const struct gpu_target *target, const struct job *job,
                        const struct launch_grid *launch_grid)
 {
     static const double products[] = {
         [PASS_FORWARD] = 2, [PASS_DECODE] = 2, [PASS_QUERIES] = 3, [PASS_KEYS] = 4, [PASS_BIAS] = 2};
-    const enum dim_class dim_class = launch_grid->variant.dim_class;
-    const double slowness = dim_class == CLASS_FALLBACK_FP32 ? 12
-                            : dim_class == CLASS_FALLBACK    ? 4
-                            : dim_class >= CLASS_64_GENERAL  ? 2
-                                                             : 1;
-    const int64_t dim = ROUND_UP(MAX(job->dim, job->dim_v), launch_grid->variant.shape.dim_chunk);
+    const struct class_limits *limits = &class_limits[launch_grid->variant.dim_class];
+    const double slowness = (limits->fp32 ? 4 : 1) * (limits->dim == 0 ? 3.5 : limits->general ? 1.5 : 1);
+    const int64_t dim =
+        limits->dim ? limits->dim : ROUND_UP(MAX(job->dim, job->dim_v), launch_grid->variant.shape.dim_chunk);
 
     return 2 * (double)dim * products[launch_grid->variant.pass] * slowness / shapes_of(target)->flops_per_ns;
 }
@@ -180,23 +179,19 @@ static double block_columns(const struct job *job, const struct launch_grid *lau
 
     if (launch_grid->variant.pass == PASS_KEYS)
         return (double)group * (double)(window_length(job, job->seq_q) + shape->step);
-    if (launch_grid->variant.pass != PASS_BIAS)
-        return (double)job_visible_keys(job);
-
-    const int64_t block_tiles = DIV_UP(job->seq_q, SHAPE_BLOCK_ROWS(*shape, PASS_BIAS));
-    int64_t keys = ROUND_UP(job->seq_k, shape->step);
-
-    return (double)job->count * job->heads * (double)block_tiles * (double)keys / MAX(launch_grid->blocks, 1);
+    return (double)job_visible_keys(job);
 }
 
-static double block_cost(const struct gpu_target *target, const struct job *job,
-                         const struct launch_grid *launch_grid)
+double launch_grid_least_ns(const struct gpu_target *target, const struct job *job,
+                            const struct launch_grid *launch_grid, double columns)
 {
     const struct shape *shape = &launch_grid->variant.shape;
     const double step_ns = SHAPE_BLOCK_ROWS(*shape, launch_grid->variant.pass) * shape->step *
                            score_ns(target, job, launch_grid);
 
-    return block_columns(job, launch_grid) / shape->step * MAX(step_ns, MEMORY_LATENCY_NS);
+    return launch_grid->blocks > 0
+               ? SLICE_MIN_ROUNDS * columns / shape->step * MAX(step_ns, MEMORY_LATENCY_NS)
+               : 0;
 }
 
 struct launch_grid launch_grid_of(const struct gpu_target *target, const struct job *job, enum pass pass)
@@ -204,14 +199,31 @@ struct launch_grid launch_grid_of(const struct gpu_target *target, const struct 
     struct launch_grid launch_grid = {.variant = variant_of(target, job, pass)};
 
     launch_grid.grid = grid_of(target, job, &launch_grid.variant);
-    launch_grid.blocks = pass == PASS_BIAS
-                             ? bias_blocks(job, &launch_grid.variant.shape)
-                             : (double)job->count * job->kv_heads * launch_grid.grid.head_blocks *
-                                   launch_grid.grid.row_blocks * launch_grid.grid.dim_chunks;
+    launch_grid.blocks = (double)job->count * job->kv_heads * launch_grid.grid.head_blocks *
+                         launch_grid.grid.row_blocks * launch_grid.grid.dim_chunks;
     launch_grid.cost_ns = launch_grid_cost(target, job, &launch_grid);
-    launch_grid.least_ns =
-        launch_grid.blocks > 0 ? SLICE_MIN_ROUNDS * block_cost(target, job, &launch_grid) : 0;
+    launch_grid.least_ns = launch_grid_least_ns(target, job, &launch_grid, block_columns(job, &launch_grid));
     return launch_grid;
+}
+
+void launch_grid_split(struct launch_grid *launch_grid, uint32_t splits)
+{
+    launch_grid->grid.splits = splits;
+    launch_grid->blocks *= splits;
+    launch_grid->least_ns /= splits;
+}
+
+void reduce_launch(struct gpu_stream *stream, const char *kernel, uint64_t threads, const void *arguments,
+                   size_t bytes)
+{
+    stream->launch(stream, &(struct gpu_launch){
+                               .module = "reduce",
+                               .kernel = kernel,
+                               .blocks = (uint32_t)DIV_UP(threads, REDUCE_THREADS),
+                               .threads = REDUCE_THREADS,
+                               .arguments = arguments,
+                               .argument_bytes = bytes,
+                           });
 }
 
 void launch_blocks(struct gpu_stream *stream, struct gpu_launch *launch, uint32_t *first, uint32_t end)
@@ -227,8 +239,6 @@ void variant_launch(const struct variant *variant, struct gpu_stream *stream,
 {
     static const char *const passes[] = {"forward", "decode", "queries", "keys", "bias"};
     static const char *const types[] = {[TYPE_FP16] = "fp16", [TYPE_BF16] = "bf16", [TYPE_FP32] = "fp32"};
-    static const char *const dim_classes[] = {"64",          "128",         "256",      "64_general",
-                                              "128_general", "256_general", "fallback", "fallback"};
     char module[32];
     struct gpu_launch launch = {
         .module = module,
@@ -240,7 +250,7 @@ void variant_launch(const struct variant *variant, struct gpu_stream *stream,
     };
 
     snprintf(module, sizeof module, "%s_%s_%s", passes[variant->pass], types[variant->type],
-             dim_classes[variant->dim_class]);
+             class_limits[variant->dim_class].name);
     launch_blocks(stream, &launch, &arguments->first_block, end);
 }
 

@@ -10,7 +10,7 @@
 /* What the general and fallback variants implement. The others implement FEATURES_PLAIN. */
 #define ATTENTION_FEATURES                                                                              \
     (FEATURES_PLAIN | FEATURE_SOFTCAP | FEATURE_ALIBI | FEATURE_BIAS | FEATURE_MASK | FEATURE_DROPOUT | \
-     FEATURE_DBIAS)
+     FEATURE_DBIAS | FEATURE_BLOCK_MASK)
 
 #define LAUNCH_NS 4000
 #define MEMORY_LATENCY_NS 500
@@ -37,10 +37,26 @@ static inline uint64_t whole_ns(double ns)
     return ns < 1e18 ? (uint64_t)ns : (uint64_t)1e18;
 }
 
+/* The queries of one sequence that read one KV head. */
+static inline int64_t job_group_rows(const struct job *job)
+{
+    return job->heads / job->kv_heads * job->seq_q;
+}
+
 const struct shapes *shapes_of(const struct gpu_target *target);
 
 /* The fastest variant that can do the pass, with one split. */
 struct launch_grid launch_grid_of(const struct gpu_target *target, const struct job *job, enum pass pass);
+
+void launch_grid_split(struct launch_grid *launch_grid, uint32_t splits);
+
+/* What least_ns is if this many rows stream past the busiest block. */
+double launch_grid_least_ns(const struct gpu_target *target, const struct job *job,
+                            const struct launch_grid *launch_grid, double columns);
+
+/* Launches a kernel of reduce.c. */
+void reduce_launch(struct gpu_stream *stream, const char *kernel, uint64_t threads, const void *arguments,
+                   size_t bytes);
 
 /* About how many scores a job's window shows. */
 double job_scores(const struct job *job);

@@ -9,3 +9,7 @@ extern const struct gpu_method gpu_short_forward_method;
 
 /* Any forward job, and any backward job. */
 extern const struct gpu_method gpu_forward_method, gpu_backward_method;
+
+/* The statistics that the portable backward passes start from, for another method that uses their dbias. */
+uint64_t bwd_stats_bytes(const struct job *job);
+void bwd_stats_enqueue(struct gpu_stream *stream, const struct job *job, uint64_t address);

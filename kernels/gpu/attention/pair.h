@@ -3,8 +3,8 @@
  * No wave has registers for two resident tensors and two results, so two waves hold the same rows:
  *
  *                      holds        first product    then
- *     side 0           q, or k      S  = Q K^T       P = softmax, from the statistics; sends it to its
- * partner side 1           dout, or v   dP = dO V^T      dS = P * (dP - delta)
+ *     side 0           q, or k      S  = Q K^T       P, from the statistics; sends it to side 1
+ *     side 1           dout, or v   dP = dO V^T      dS = P * (dP - delta)
  *
  * Only side 0 deals with options. What it sends has the softcap's slope in it, and is negative if dropped. */
 #pragma once
@@ -26,8 +26,8 @@ struct pair {
     struct resident resident;
     struct stream stream;
     struct scoring scoring;
-    float bwd_stats[2][ROW_TILES]
-                   [LANE_ROWS]; /* of resident queries: side 0 has the max and shift, side 1 the delta */
+    /* Of resident queries: side 0 has the max and the shift, side 1 the delta. */
+    float bwd_stats[2][ROW_TILES][LANE_ROWS];
 };
 
 KERNEL_INLINE bool wave_has_p(const struct block *block)
@@ -61,8 +61,10 @@ KERNEL_INLINE void pair_load_resident(struct pair *pair, const struct block *blo
 KERNEL_INLINE void pair_open(struct pair *pair, const struct block *block, SHARED struct pair_memory *memory,
                              int32_t head, struct range columns)
 {
-    stream_open(&pair->stream, block, &memory->stream, head, columns);
-    pair->scoring = scoring_of(block, head);
+    const struct steps steps = steps_of(block, head, columns);
+
+    stream_open(&pair->stream, block, &memory->stream, head, &steps);
+    scoring_open(&pair->scoring, block, &steps, wave_has_p(block));
 }
 
 KERNEL_INLINE tile_t pair_bwd_stat(const struct pair *pair, enum bwd_stat_field field, int row_tile,
@@ -75,34 +77,43 @@ KERNEL_INLINE tile_t pair_bwd_stat(const struct pair *pair, enum bwd_stat_field 
 }
 
 /* Turns dot products into probabilities, sends them, and leaves those that dropout keeps. */
-KERNEL_INLINE void pair_probabilities(const struct pair *pair, const struct block *block, int32_t first,
+KERNEL_INLINE void pair_probabilities(struct pair *pair, const struct block *block,
                                       SHARED struct exchange_tile (*exchange_tiles)[COLUMN_TILES],
                                       struct scores *scores)
 {
-    const struct scoring *scoring = &pair->scoring;
-    struct scores slopes;
+    struct scoring *scoring = &pair->scoring;
 
-    scores_scale(block, scoring, scores);
-    FOR_EACH_TILE (t, c)
-        slopes.tile[t][c] = 1;
-    if (PASS != PASS_BIAS && scoring_has(scoring, OPTION_SOFTCAP)) {
+    scores_cap(block, scoring, scores);
+    if (PASS != PASS_BIAS && scoring_has(scoring, FEATURE_SOFTCAP)) {
         struct score_rules rules = scoring_cap(block, scoring);
 
-        FOR_EACH_SCORE (t, c, e)
-            slopes.tile[t][c][e] = score_abs(score_softcap_slope(&rules, scores->tile[t][c][e]));
+        /* The slopes wait in LDS, so that other jobs need no registers for them. */
+        FOR_EACH_TILE (t, c) {
+            tile_t slopes;
+
+            FOR_EACH (e, TILE_ELEMENTS)
+                slopes[e] = score_abs(score_softcap_slope(&rules, scores->tile[t][c][e]));
+            exchange_tile_store(&exchange_tiles[t][c], slopes);
+        }
     }
-    scores_bias_and_hide(block, scoring, first, scores);
+    scores_finish(block, scoring, &pair->stream.steps, scores);
 
     FOR_EACH_TILE (t, c) {
         tile_t below = scores->tile[t][c] - pair_bwd_stat(pair, BWD_STAT_MAX, t, c);
 
         scores->tile[t][c] = tile_exp2(below * SCORE_LOG2E + pair_bwd_stat(pair, BWD_STAT_SHIFT, t, c));
     }
-    if (scoring_has(scoring, OPTION_DROPOUT))
-        weights_drop(block, scoring, first, -1, scores);
-    FOR_EACH_TILE (t, c)
-        exchange_tile_store(&exchange_tiles[t][c], scores->tile[t][c] * slopes.tile[t][c]);
-    if (KEYS_RESIDENT && scoring_has(scoring, OPTION_DROPOUT)) {
+    if (scoring_has(scoring, FEATURE_DROPOUT))
+        dropout_apply(block, steps_column(&pair->stream.steps, 0), true, scores);
+    if (PASS != PASS_BIAS && scoring_has(scoring, FEATURE_SOFTCAP)) {
+        FOR_EACH_TILE (t, c)
+            exchange_tile_store(&exchange_tiles[t][c],
+                                scores->tile[t][c] * exchange_tile_load(&exchange_tiles[t][c]));
+    } else {
+        FOR_EACH_TILE (t, c)
+            exchange_tile_store(&exchange_tiles[t][c], scores->tile[t][c]);
+    }
+    if (KEYS_RESIDENT && scoring_has(scoring, FEATURE_DROPOUT)) {
         FOR_EACH_SCORE (t, c, e)
             scores->tile[t][c][e] = scores->tile[t][c][e] < 0 ? 0 : scores->tile[t][c][e];
     }
@@ -113,29 +124,30 @@ KERNEL_INLINE void pair_differentiate(const struct pair *pair, const struct bloc
                                       const SHARED struct exchange_tile (*exchange_tiles)[COLUMN_TILES],
                                       struct scores *scores)
 {
-    float kept = scoring_has(&pair->scoring, OPTION_DROPOUT) ? block->job->dropout_scale : 1;
+    struct scores weights;
 
-    FOR_EACH_TILE (t, c) {
-        tile_t weights = exchange_tile_load(&exchange_tiles[t][c]), gradient = scores->tile[t][c];
-
-        FOR_EACH (e, GENERAL ? TILE_ELEMENTS : 0) {
-            gradient[e] *= weights[e] < 0 ? 0 : kept;
-            weights[e] = score_abs(weights[e]);
-        }
-        scores->tile[t][c] = weights * (gradient - pair_bwd_stat(pair, BWD_STAT_DELTA, t, c));
+    FOR_EACH_TILE (t, c)
+        weights.tile[t][c] = exchange_tile_load(&exchange_tiles[t][c]);
+    if (scoring_has(&pair->scoring, FEATURE_DROPOUT)) {
+        FOR_EACH_SCORE (t, c, e)
+            scores->tile[t][c][e] *= weights.tile[t][c][e] < 0 ? 0 : block->job->dropout_scale;
     }
+    FOR_EACH_TILE (t, c)
+        scores->tile[t][c] = (GENERAL ? __builtin_elementwise_abs(weights.tile[t][c]) : weights.tile[t][c]) *
+                             (scores->tile[t][c] - pair_bwd_stat(pair, BWD_STAT_DELTA, t, c));
 }
 
 /* Leaves P in side 0's scores and dS in side 1's, both 2^BWD_P_EXPONENT too large. */
-KERNEL_INLINE void pair_step(struct pair *pair, const struct block *block, int32_t first,
-                             struct scores *scores)
+KERNEL_INLINE void pair_step(struct pair *pair, const struct block *block, struct scores *scores)
 {
     SHARED struct exchange_tile(*exchange_tiles)[COLUMN_TILES] =
         pair->memory->exchange_tiles[stream_parity(&pair->stream)][block->wave % PAIRS];
 
+    steps_look_ahead(&pair->stream.steps, block, 0);
+    scoring_await(&pair->scoring);
     stream_mma_abt(&pair->stream, block, &pair->resident, own_side(block), scores);
     if (wave_has_p(block))
-        pair_probabilities(pair, block, first, exchange_tiles, scores);
+        pair_probabilities(pair, block, exchange_tiles, scores);
     stream_barrier(&pair->stream, block);
     if (!wave_has_p(block))
         pair_differentiate(pair, block, exchange_tiles, scores);

@@ -15,6 +15,16 @@ KERNEL_INLINE void words_store(uint64_t address, const uint32_t *words, int coun
             (u32x4){words[4 * i], words[4 * i + 1], words[4 * i + 2], words[4 * i + 3]};
 }
 
+/* A resident row, as the results have it. See struct merge_splits_arguments. */
+KERNEL_INLINE struct row result_row(const struct block *block, int row_tile, int r)
+{
+    struct row row = resident_row(block, row_tile, r);
+
+    if (PASS == PASS_FORWARD)
+        row.head += (int32_t)block->block_tile->split * block->job->heads;
+    return row;
+}
+
 /* One row of a result. */
 struct out_row {
     uint64_t address;
@@ -61,14 +71,14 @@ KERNEL_INLINE void out_row_store(const struct out_row *out_row, bool fp32, int32
 KERNEL_INLINE void acc_store_as(const struct block *block, const struct acc *acc, const struct view *view,
                                 int32_t dims, bool fp32)
 {
-    int32_t first = (DIM_CHUNK == WIDTH ? 0 : block->block_tile->first_dim) + (int32_t)lane_column();
+    int32_t first = wave_first_dim(block) + (int32_t)lane_column();
 
     FOR_EACH (t, ROW_TILES) {
         struct out_row out_rows[LANE_ROWS];
 
         FOR_EACH (r, LANE_ROWS)
-            out_rows[r] = out_row_of(block, view, resident_row(block, t, r), dims);
-        FOR_EACH (d, DIM_CHUNK_TILES) {
+            out_rows[r] = out_row_of(block, view, result_row(block, t, r), dims);
+        FOR_EACH (d, ACC_TILES) {
             FOR_EACH (run, TILE_ELEMENTS / TILE_RUN) {
                 int e = run * TILE_RUN;
                 float values[TILE_RUN];

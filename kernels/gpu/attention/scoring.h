@@ -1,9 +1,11 @@
-/* The score rules of score.h and dropout.h, applied to a wave's tiles. Either queries or keys may be the
+/* The score rules of score.h and the masks, applied to a wave's tiles. Either queries or keys may be the
  * rows. Each option is one uniform branch around all the tiles of a step. */
 #pragma once
 
-#include "kernels/dropout.h"
-#include "kernels/gpu/attention/source.h"
+#include "kernels/gpu/attention/score_bias.h"
+#include "kernels/gpu/attention/score_dropout.h"
+#include "kernels/gpu/attention/score_mask.h"
+#include "kernels/gpu/attention/steps.h"
 
 typedef float score_t;
 
@@ -24,69 +26,89 @@ KERNEL_INLINE float score_tanh(float x)
 
 #include "kernels/score.h"
 
-#define FOR_EACH_TILE(t, c) \
-    FOR_EACH (t, ROW_TILES) \
-        FOR_EACH (c, COLUMN_TILES)
-#define FOR_EACH_SCORE(t, c, e) \
-    FOR_EACH_TILE (t, c)        \
-        FOR_EACH (e, TILE_ELEMENTS)
-
-enum option {
-    OPTION_SOFTCAP = 1 << 0,
-    OPTION_ALIBI = 1 << 1,
-    OPTION_BIAS = 1 << 2,
-    OPTION_MASK = 1 << 3,
-    OPTION_DROPOUT = 1 << 4,
+enum {
+    PREFETCH = GENERAL && !SHAPE.no_prefetch
 };
 
 struct scoring {
-    uint32_t options;
-    float scale;                          /* as score_rules has it */
-    int32_t head;                         /* of the queries, when they stream */
-    struct range unmasked;                /* the columns that the window hides from none of the wave's rows */
-    struct philox_key dropout[ROW_TILES]; /* of the query that this lane draws for */
+    uint32_t features;
+    float scale;           /* as score_rules has it */
+    int32_t head;          /* of the queries, when they stream */
+    struct range unmasked; /* the columns that the window hides from none of the wave's rows */
+    struct mask_loader mask;
+    struct bias_loader bias;
 };
 
-KERNEL_INLINE bool scoring_has(const struct scoring *scoring, enum option option)
+KERNEL_INLINE bool scoring_has(const struct scoring *scoring, enum feature feature)
 {
-    return GENERAL && (scoring->options & option);
+    return GENERAL && (scoring->features & feature);
 }
 
-KERNEL_INLINE int32_t scoring_head(const struct scoring *scoring, struct row row)
+/* The first of this wave's columns in the step that is `count` ahead. */
+KERNEL_INLINE int32_t wave_step_column(const struct block *block, const struct steps *steps, int count)
 {
-    return KEYS_RESIDENT ? scoring->head : row.head;
+    return steps_column(steps, (uint32_t)count) + (int32_t)wave_first_column(block);
 }
 
-KERNEL_INLINE struct row drawing_row(const struct block *block, int row_tile)
+KERNEL_INLINE void scoring_prefetch(struct scoring *scoring, const struct block *block,
+                                    const struct steps *steps, int count)
 {
-    return block_tile_row(block, wave_first_row(block) + row_tile * TILE + lane_index() % TILE);
+    if (PREFETCH && steps_has(steps, count, MASK_HAS_BITS))
+        mask_load(&scoring->mask, block, wave_step_column(block, steps, count));
+    if (PREFETCH && steps_has(steps, count, MASK_HAS_BIAS))
+        bias_load(&scoring->bias, block, wave_step_column(block, steps, count));
 }
 
-KERNEL_INLINE struct scoring scoring_of(const struct block *block, int32_t head)
+/* AMD's loads complete in order, so a wait for these must come before the stream starts its next ones. */
+KERNEL_INLINE void scoring_await(struct scoring *scoring)
+{
+    if (!PREFETCH)
+        return;
+    FOR_EACH_ROW (t, r)
+        scoring->mask.bits[t][r] = lane_pinned(scoring->mask.bits[t][r]);
+    FOR_EACH_SCORE (t, c, e)
+        scoring->bias.words[t][c][e] = lane_pinned(scoring->bias.words[t][c][e]);
+}
+
+/* Each lane fills a row. */
+KERNEL_INLINE void row_table_fill(const struct block *block, const struct scoring *scoring)
 {
     const struct job *job = block->job;
-    struct scoring scoring = {.scale = job->scale, .head = head, .unmasked = wave_unmasked_columns(block)};
+    const uint32_t own = lane_index();
+    const struct mask_place at =
+        score_place(block, scoring->head, block_tile_row(block, wave_first_row(block) + own), 0);
+    SHARED struct row_table *table = wave_row_table(block);
 
-    if (!GENERAL)
-        return scoring;
-    scoring.options =
-        wave_uniform((job->softcap != 0) * OPTION_SOFTCAP | view_is_present(&job->alibi) * OPTION_ALIBI |
-                     view_is_present(&job->bias) * OPTION_BIAS | view_is_present(&job->mask) * OPTION_MASK |
-                     (job->dropout_threshold != 0) * OPTION_DROPOUT);
-    if (scoring_has(&scoring, OPTION_SOFTCAP))
-        scoring.scale = score_rules_of(job, &block->block_tile->span, head).scale;
-    if (scoring_has(&scoring, OPTION_DROPOUT)) {
-        FOR_EACH (t, ROW_TILES)
-            scoring.dropout[t] = dropout_key(job, block->block_tile->span.index,
-                                             scoring_head(&scoring, drawing_row(block, t)));
-    }
-    return scoring;
+    wave_barrier();
+    if (own < WAVE_ROWS && scoring_has(scoring, FEATURE_MASK))
+        table->mask[own] = (uintptr_t)mask_map_word(&block->entry->mask_table.mask, at, KEYS_RESIDENT);
+    if (own < WAVE_ROWS && scoring_has(scoring, FEATURE_BIAS))
+        table->bias[own] =
+            job->bias.address + (uint64_t)view_index(&job->bias, at.sequence, at.head, at.query, at.key) *
+                                    (bias_is_fp32(&scoring->bias) ? 4 : 2);
+    if (own < WAVE_ROWS && scoring_has(scoring, FEATURE_DROPOUT))
+        table->dropout[own] = dropout_key(job, at.sequence, at.head);
+    wave_barrier();
 }
 
-/* The column of an element, given the first of the wave's step. */
-KERNEL_INLINE int32_t score_column(int32_t first, int column_tile, int e)
+/* A wave that is not `active` applies no rule, and loads nothing for them. */
+KERNEL_INLINE void scoring_open(struct scoring *scoring, const struct block *block, const struct steps *steps,
+                                bool active)
 {
-    return first + (int32_t)lane_column() + column_tile * TILE + element_column(e);
+    const struct job *job = block->job;
+
+    *scoring =
+        (struct scoring){.scale = job->scale, .head = steps->head, .unmasked = wave_unmasked_columns(block)};
+    if (!GENERAL)
+        return;
+    scoring->features = wave_uniform(job->features);
+    if (!active || (scoring->features & ~FEATURES_PLAIN) == 0)
+        return;
+    if (scoring_has(scoring, FEATURE_SOFTCAP))
+        scoring->scale = score_rules_of(job, &block->block_tile->span, block->block_tile->heads.begin).scale;
+    scoring->bias.runs_end = bias_runs_end(block);
+    row_table_fill(block, scoring);
+    scoring_prefetch(scoring, block, steps, 0);
 }
 
 KERNEL_INLINE struct score_rules scoring_cap(const struct block *block, const struct scoring *scoring)
@@ -97,18 +119,32 @@ KERNEL_INLINE struct score_rules scoring_cap(const struct block *block, const st
     return rules;
 }
 
-KERNEL_INLINE void scores_scale(const struct block *block, const struct scoring *scoring,
-                                struct scores *scores)
+/* With a softcap, the scale is applied here too. */
+KERNEL_INLINE void scores_cap(const struct block *block, const struct scoring *scoring, struct scores *scores)
 {
-    if (scoring_has(scoring, OPTION_SOFTCAP)) {
+    if (scoring_has(scoring, FEATURE_SOFTCAP)) {
         struct score_rules rules = scoring_cap(block, scoring);
 
         FOR_EACH_SCORE (t, c, e)
             scores->tile[t][c][e] = score_scaled(&rules, scores->tile[t][c][e]);
-    } else {
-        FOR_EACH_TILE (t, c)
-            scores->tile[t][c] *= scoring->scale;
     }
+}
+
+KERNEL_INLINE void scores_scale_and_bias(const struct block *block, const struct scoring *scoring,
+                                         const struct steps *steps, struct scores *scores)
+{
+    const float factor = scoring_has(scoring, FEATURE_SOFTCAP) ? 1 : scoring->scale;
+    const int32_t first = wave_step_column(block, steps, 0);
+    struct bias_loader loader = scoring->bias;
+
+    if (!steps_has(steps, 0, MASK_HAS_BIAS)) {
+        FOR_EACH_TILE (t, c)
+            scores->tile[t][c] *= factor;
+        return;
+    }
+    if (!PREFETCH)
+        bias_load(&loader, block, first);
+    bias_apply(&loader, first, factor, scores);
 }
 
 KERNEL_INLINE void scores_add_alibi(const struct block *block, const struct scoring *scoring, int32_t first,
@@ -117,8 +153,8 @@ KERNEL_INLINE void scores_add_alibi(const struct block *block, const struct scor
     FOR_EACH (t, ROW_TILES) {
         FOR_EACH (r, LANE_ROWS) {
             struct row row = resident_row(block, t, r);
-            struct score_rules rules =
-                score_rules_of(block->job, &block->block_tile->span, scoring_head(scoring, row));
+            struct score_rules rules = score_rules_of(block->job, &block->block_tile->span,
+                                                      KEYS_RESIDENT ? scoring->head : row.head);
 
             FOR_EACH (c, COLUMN_TILES) {
                 FOR_EACH (e, TILE_ELEMENTS) {
@@ -133,37 +169,18 @@ KERNEL_INLINE void scores_add_alibi(const struct block *block, const struct scor
     }
 }
 
-/* Adds a bias, or hides what a mask hides, according to `type`, which is a constant. */
-KERNEL_INLINE void scores_apply_view(const struct block *block, const struct scoring *scoring, int32_t first,
-                                     const struct view *view, uint32_t type, struct scores *scores)
+KERNEL_INLINE void scores_mask(const struct block *block, const struct scoring *scoring,
+                               const struct steps *steps, struct scores *scores)
 {
-    int64_t stride = KEYS_RESIDENT ? view->row : view->column;
-    int32_t last = source_length(block) - 1;
+    const bool has_bits = steps_has(steps, 0, MASK_HAS_BITS), has_block = steps_has(steps, 0, MASK_HAS_BLOCK);
+    const int32_t first = wave_step_column(block, steps, 0);
+    struct mask_loader loader = scoring->mask;
 
-    FOR_EACH (t, ROW_TILES) {
-        int64_t starts[LANE_ROWS];
-
-        FOR_EACH (r, LANE_ROWS) {
-            struct row row = resident_row(block, t, r);
-
-            starts[r] = view_index(view, block->block_tile->span.index, scoring_head(scoring, row),
-                                   KEYS_RESIDENT ? 0 : row.index, KEYS_RESIDENT ? row.index : 0);
-        }
-        FOR_EACH (c, COLUMN_TILES) {
-            FOR_EACH (e, TILE_ELEMENTS) {
-                int64_t index =
-                    starts[element_row(e)] + (uint32_t)MIN(score_column(first, c, e), last) * stride;
-                struct view typed = {.address = view->address, .type = type};
-
-                if (type != TYPE_BOOL)
-                    scores->tile[t][c][e] += view_load(&typed, index);
-                else
-                    scores->tile[t][c][e] = ((const GLOBAL uint8_t *)(uintptr_t)view->address)[index]
-                                                ? scores->tile[t][c][e]
-                                                : -INFINITE;
-            }
-        }
-    }
+    if (!has_bits && !has_block)
+        return;
+    if (!PREFETCH && has_bits)
+        mask_load(&loader, block, first);
+    mask_apply(&loader, block, scoring->head, first, has_bits, has_block, scores);
 }
 
 KERNEL_INLINE void scores_hide_outside_window(const struct block *block, int32_t first, struct scores *scores)
@@ -188,60 +205,18 @@ KERNEL_INLINE void scores_hide_outside_window(const struct block *block, int32_t
     }
 }
 
-/* All that follows the scale and the softcap. `first` is the first column of the wave's step. */
-KERNEL_INLINE void scores_bias_and_hide(const struct block *block, const struct scoring *scoring,
-                                        int32_t first, struct scores *scores)
+/* All that follows scores_cap(). The plain forward variants leave the scale to the softmax. */
+KERNEL_INLINE void scores_finish(const struct block *block, struct scoring *scoring,
+                                 const struct steps *steps, struct scores *scores)
 {
-    const struct job *job = block->job;
+    const int32_t first = wave_step_column(block, steps, 0);
 
-    if (scoring_has(scoring, OPTION_ALIBI))
+    if (GENERAL || BACKWARD)
+        scores_scale_and_bias(block, scoring, steps, scores);
+    if (scoring_has(scoring, FEATURE_ALIBI))
         scores_add_alibi(block, scoring, first, scores);
-    if (scoring_has(scoring, OPTION_BIAS)) {
-        if (TYPE == TYPE_FP32 || job->bias.type == TYPE_FP32)
-            scores_apply_view(block, scoring, first, &job->bias, TYPE_FP32, scores);
-        else
-            scores_apply_view(block, scoring, first, &job->bias, TYPE, scores);
-    }
-    if (scoring_has(scoring, OPTION_MASK))
-        scores_apply_view(block, scoring, first, &job->mask, TYPE_BOOL, scores);
+    scores_mask(block, scoring, steps, scores);
+    scoring_prefetch(scoring, block, steps, 1);
     if (UNLIKELY(first < scoring->unmasked.begin || first + WAVE_COLUMNS > scoring->unmasked.end))
         scores_hide_outside_window(block, first, scores);
-}
-
-/* Bit k is set if query lane_index() % 16 of a tile keeps its key k. Each lane draws for eight keys, which
- * take two Philox blocks when k_start puts them astride a group. */
-KERNEL_INLINE uint32_t tile_draw(const struct block *block, const struct scoring *scoring, int row_tile,
-                                 int32_t column)
-{
-    const struct block_tile *block_tile = block->block_tile;
-    uint32_t half = lane_index() / TILE % 2 * DROPOUT_GROUP, kept = 0;
-    int32_t query =
-        KEYS_RESIDENT ? column + (int32_t)(lane_index() % TILE) : drawing_row(block, row_tile).index;
-    int32_t key =
-        KEYS_RESIDENT ? block_tile->indexes.begin + (int32_t)wave_first_row(block) + row_tile * TILE : column;
-    int64_t position = block_tile->span.k_start + key + half;
-    uint32_t skipped = (uint32_t)position % DROPOUT_GROUP;
-
-    NO_UNROLL for (uint32_t i = 0; i < (skipped ? 2 : 1); i++) kept |=
-        dropout_keep_group(scoring->dropout[row_tile], block->job->dropout_threshold,
-                           block_tile->span.q_start + query, (position >> DROPOUT_GROUP_BITS) + i)
-        << i * DROPOUT_GROUP;
-    kept = (kept >> skipped & 0xFF) << half;
-    return kept | wave_read(kept, lane_index() ^ TILE);
-}
-
-/* Multiplies each dropped weight by `factor`. */
-KERNEL_INLINE void weights_drop(const struct block *block, const struct scoring *scoring, int32_t first,
-                                float factor, struct scores *weights)
-{
-    FOR_EACH_TILE (t, c) {
-        uint32_t kept = tile_draw(block, scoring, t, first + c * TILE);
-
-        FOR_EACH (e, TILE_ELEMENTS) {
-            uint32_t row = lane_row(element_row(e)), column = (uint32_t)score_column(0, 0, e);
-            uint32_t bits = wave_read(kept, KEYS_RESIDENT ? column : row);
-
-            weights->tile[t][c][e] *= bits >> (KEYS_RESIDENT ? row : column) & 1 ? 1 : factor;
-        }
-    }
 }

@@ -33,9 +33,8 @@ KERNEL_INLINE struct softmax softmax_start(const struct job *job)
 {
     struct softmax softmax = {.unit = softmax_scale(job) * SCORE_LOG2E, .far = true};
 
-    FOR_EACH (t, ROW_TILES)
-        FOR_EACH (r, LANE_ROWS)
-            softmax.running_max[t][r] = LOWEST;
+    FOR_EACH_ROW (t, r)
+        softmax.running_max[t][r] = LOWEST;
     return softmax;
 }
 
@@ -83,10 +82,8 @@ KERNEL_INLINE void softmax_step(struct softmax *softmax, struct scores *scores, 
 {
     bool passed = softmax->far;
 
-    FOR_EACH (t, ROW_TILES)
-        FOR_EACH (r, LANE_ROWS)
-            passed |=
-                (lane_max(scores, t, r) - softmax->running_max[t][r]) * softmax->unit > SOFTMAX_THRESHOLD;
+    FOR_EACH_ROW (t, r)
+        passed |= (lane_max(scores, t, r) - softmax->running_max[t][r]) * softmax->unit > SOFTMAX_THRESHOLD;
     if (UNLIKELY(wave_any(passed)))
         softmax_raise_max(softmax, scores, acc);
 

@@ -132,7 +132,7 @@ struct step_bwd_stats {
 };
 
 _Static_assert(!KEYS_RESIDENT || BWD_STAT_FIELDS * STEP <= THREADS,
-               "a thread fetches one number of a step's bwd_stats");
+               "a thread fetches one number of a step's statistics");
 
 KERNEL_INLINE bool thread_fetches_bwd_stat(void)
 {

@@ -3,7 +3,8 @@
  *
  *     stream_open        starts fetching; the loads of resident_load() or stream_load_queries() overlap these
  *     stream_await_first
- *     for each step:
+ *     for each of its steps:
+ *         steps_look_ahead
  *         stream_mma_abt    the first product: resident rows with one side's rows
  *         stream_barrier    across it, waves may exchange tiles, in stream_parity()'s buffer
  *         stream_mma_ab     the second product: weights with one side's rows; a wave may leave it out
@@ -16,16 +17,18 @@
 #pragma once
 
 #include "kernels/gpu/attention/source.h"
+#include "kernels/gpu/attention/steps.h"
 
+/* fp32 is cut into planes on its way, so it has to pass through registers. */
+#if defined(TILE_COPIES_ASYNC) && !FALLBACK && !FP32
+#include "kernels/gpu/attention/stream_async.h"
+#else
 #if FALLBACK
 #include "kernels/gpu/attention/stream_fallback.h"
-#elif defined(TILE_COPIES_ASYNC)
-#include "kernels/gpu/attention/stream_async.h"
 #else
 #include "kernels/gpu/attention/stream_staged.h"
 #endif
 
-#if FALLBACK || !defined(TILE_COPIES_ASYNC)
 KERNEL_INLINE void stream_load_queries(const struct stream *stream, const struct block *block,
                                        struct resident *resident)
 {

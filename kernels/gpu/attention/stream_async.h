@@ -3,13 +3,14 @@
  * A step has one barrier, between its products. Once past that of step n, every wave has finished the first
  * product of step n and the second of step n - 1, so their LDS tiles can be refilled. A tensor that is in the
  * first product must arrive a barrier earlier than one that is only in the second, and one that is in both
- * needs a third LDS tile. */
+ * needs one more LDS tile. */
 #pragma once
 
+#include "kernels/gpu/attention/fetch.h"
 #include "kernels/gpu/attention/resident.h"
 
 enum {
-    RING = BACKWARD ? 3 : 2,
+    RING = STEP_LEAD + BACKWARD,
     STREAM_PARITIES = 2,
 };
 
@@ -23,67 +24,79 @@ struct stream {
     struct source source;
     uint64_t next;   /* where this thread's first chunk of the next fetch lies, if rows lie evenly */
     int32_t fetched; /* the first row of the next fetch */
-    int32_t end;
+    struct steps steps;
     uint32_t slot;
 };
 
 KERNEL_INLINE uint32_t stream_lead(const struct block *block)
 {
-    return side_in_mma_abt(own_side(block)) ? 2 : 1;
+    return side_in_mma_abt(own_side(block)) ? STEP_LEAD : STEP_LEAD - 1;
 }
 
 KERNEL_INLINE void stream_fetch_uneven(const struct stream *stream, const struct block *block,
-                                       SHARED char *lds_tile)
+                                       SHARED char *lds_tile, int band)
 {
     uint32_t row = thread_first_row(), end = row + THREAD_ROWS;
 
     NO_UNROLL while (row < end)
     {
         struct row_run row_run = source_row_run(block, &stream->source, stream->fetched + (int32_t)row);
-        uint64_t from = row_run.address + thread_chunk_offset(block);
+        uint64_t from = row_run.address + thread_chunk_offset(block, band);
 
         NO_UNROLL for (uint32_t stop = MIN(row + (uint32_t)row_run.rows, end); row < stop; row++)
         {
-            copy_chunk_async(lds_tile + b_tile_offset(row, thread_chunk()), (const GLOBAL char *)from);
+            copy_chunk_async(lds_tile + b_tile_offset(row, thread_chunk(band)), (const GLOBAL char *)from);
             from += (uint64_t)row_run.stride;
         }
     }
 }
 
-KERNEL_INLINE void stream_fetch(struct stream *stream, const struct block *block, uint32_t slot)
+/* Fetches the step that is `count` ahead. */
+KERNEL_INLINE void stream_fetch(struct stream *stream, const struct block *block, uint32_t count,
+                                uint32_t slot)
 {
     SHARED char *lds_tile = stream->memory->lds_tile[own_side(block)][slot];
 
-    if (stream->fetched < stream->end && thread_fetches(block)) {
+    if (GENERAL) {
+        stream->next +=
+            (uint64_t)(stream->source.stride * (steps_column(&stream->steps, count) - stream->fetched));
+        stream->fetched = steps_column(&stream->steps, count);
+    }
+    FOR_EACH (band, BANDS) {
+        if (stream->fetched >= stream->steps.end || !thread_fetches(block, band))
+            continue;
         if (UNLIKELY(stream->fetched + STEP > stream->source.even_end)) {
-            stream_fetch_uneven(stream, block, lds_tile);
+            stream_fetch_uneven(stream, block, lds_tile, band);
         } else {
-            lds_tile += b_tile_offset(thread_first_row(), thread_chunk());
+            SHARED char *to = lds_tile + b_tile_offset(thread_first_row(), thread_chunk(band));
+            const GLOBAL char *from = (const GLOBAL char *)stream->next + thread_band_offset(block, band);
+
             FOR_EACH (i, THREAD_ROWS)
-                copy_chunk_async(b_tile_move(lds_tile, i, 0),
-                                 (const GLOBAL char *)stream->next + i * stream->source.stride);
+                copy_chunk_async(b_tile_move(to, i, 0), from + i * stream->source.stride);
         }
     }
-    if (stream->fetched < stream->end && thread_fetches_bwd_stat())
+    if (stream->fetched < stream->steps.end && thread_fetches_bwd_stat())
         copy_float_async(step_bwd_stat(&stream->memory->bwd_stats[slot]),
                          source_bwd_stat(&stream->source, stream->fetched));
     copies_end_group();
-    stream->next += (uint64_t)stream->source.stride * STEP;
-    stream->fetched += STEP;
+    if (!GENERAL) {
+        stream->next += (uint64_t)stream->source.stride * STEP;
+        stream->fetched += STEP;
+    }
 }
 
 KERNEL_INLINE void stream_open(struct stream *stream, const struct block *block,
-                               SHARED struct stream_memory *memory, int32_t head, struct range rows)
+                               SHARED struct stream_memory *memory, int32_t head, const struct steps *steps)
 {
-    *stream = (struct stream){memory, source_of(block, head), .fetched = rows.begin, .end = rows.end};
+    *stream =
+        (struct stream){memory, source_of(block, head), .fetched = steps_column(steps, 0), .steps = *steps};
     stream->next = stream->source.origin +
-                   (uint64_t)((rows.begin + (int32_t)thread_first_row()) * stream->source.stride) +
-                   thread_chunk_offset(block);
+                   (uint64_t)((stream->fetched + (int32_t)thread_first_row()) * stream->source.stride) +
+                   thread_chunk_offset(block, 0);
     if (KEYS_RESIDENT)
         shared_barrier();
-    if (stream_lead(block) == 1)
-        copies_end_group();
-    NO_UNROLL for (uint32_t slot = 0; slot < stream_lead(block); slot++) stream_fetch(stream, block, slot);
+    NO_UNROLL for (uint32_t slot = 0; slot < stream_lead(block); slot++)
+        stream_fetch(stream, block, slot, slot);
 }
 
 /* In decode every wave of every split holds the same rows, which may lie across the bus. So the block reads
@@ -92,7 +105,7 @@ KERNEL_INLINE void stream_load_shared(const struct stream *stream, const struct 
                                       struct resident *resident)
 {
     const struct view *q = &block->job->q;
-    SHARED char *lds_tile = stream->memory->lds_tile[1][1];
+    SHARED char *lds_tile = stream->memory->lds_tile[1][RING - 1];
 
     NO_UNROLL for (uint32_t i = thread_index(); i < TILE * ROW_CHUNKS; i += THREADS)
     {
@@ -101,12 +114,12 @@ KERNEL_INLINE void stream_load_shared(const struct stream *stream, const struct 
 
         *(SHARED u32x4 *)(lds_tile + b_tile_offset(i / ROW_CHUNKS, i % ROW_CHUNKS)) =
             row.real && dim < block->job->dim
-                ? resident_chunk(row_address(block, q, row), q->type == TYPE_FP32, dim)
+                ? resident_chunk(row_address(block, q, row), q->type == TYPE_FP32, dim).chunk[0]
                 : 0;
     }
     shared_barrier();
     FOR_EACH (depth, DEPTHS - LDS_DEPTHS) {
-        struct frag_a *frag_a = &resident->frag_a[0][depth];
+        struct frag_a *frag_a = &resident->depth[depth].frag[0][0];
 
         FOR_EACH (i, FRAG_CHUNKS)
             frag_a->chunk[i] = *(
@@ -127,33 +140,34 @@ KERNEL_INLINE void stream_load_queries(const struct stream *stream, const struct
 
 KERNEL_INLINE void stream_await_first(void)
 {
-    copies_await_all_but_last();
+    COPIES_AWAIT(STEP_LEAD - 1);
     shared_barrier();
 }
 
 KERNEL_INLINE void stream_mma_abt(struct stream *stream, const struct block *block,
                                   const struct resident *resident, uint32_t side, struct scores *scores)
 {
-    resident_mma_abt(block, resident, stream->memory->lds_tile[side][stream->slot], scores);
+    resident_mma_abt(block, resident, stream->memory->lds_tile[side][stream->slot], side, scores);
 }
 
 KERNEL_INLINE void stream_barrier(struct stream *stream, const struct block *block)
 {
     uint32_t slot = stream->slot + stream_lead(block);
 
-    copies_await_all();
+    COPIES_AWAIT(STEP_LEAD - 2);
     shared_barrier();
-    stream_fetch(stream, block, slot < RING ? slot : slot - RING);
+    stream_fetch(stream, block, stream_lead(block), slot < RING ? slot : slot - RING);
 }
 
 KERNEL_INLINE void stream_mma_ab(const struct stream *stream, const struct block *block,
                                  const struct scores *weights, uint32_t side, struct acc *acc)
 {
-    resident_mma_ab(block, weights, stream->memory->lds_tile[side][stream->slot], acc);
+    resident_mma_ab(block, weights, stream->memory->lds_tile[side][stream->slot], side, acc);
 }
 
 KERNEL_INLINE void stream_advance(struct stream *stream)
 {
+    steps_advance(&stream->steps);
     stream->slot = stream->slot + 1 < RING ? stream->slot + 1 : 0;
 }
 
@@ -164,5 +178,5 @@ KERNEL_INLINE const SHARED struct step_bwd_stats *stream_bwd_stats(const struct 
 
 KERNEL_INLINE uint32_t stream_parity(const struct stream *stream)
 {
-    return (uint32_t)stream->fetched / STEP % STREAM_PARITIES;
+    return steps_parity(&stream->steps);
 }

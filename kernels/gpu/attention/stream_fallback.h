@@ -1,14 +1,10 @@
 /* stream.h for any dims, strides and type. Nothing stays in registers: the first product goes through the
- * dims a chunk at a time, and reads the resident rows again at each step.
- *
- * An fp32 number is cut into three bf16 planes of eight bits each, which sum to it exactly. Of the nine
- * products of planes, the six largest give fp32's precision. */
+ * dims a chunk at a time, and reads the resident rows again at each step. */
 #pragma once
 
-#include "kernels/gpu/vec8.h"
+#include "kernels/gpu/attention/planes.h"
 
 enum {
-    PLANES = TYPE == TYPE_FP32 ? 3 : 1,
     STREAM_PARITIES = 1,
 };
 
@@ -35,29 +31,8 @@ struct stream {
     SHARED struct stream_memory *memory;
     struct source source;
     struct reader reader;
-    int32_t row;
+    struct steps steps;
 };
-
-struct planes {
-    u32x4 chunk[PLANES];
-};
-
-/* The plane that is left of x after `plane` others have been taken, in the upper half of a float. */
-KERNEL_INLINE float plane_of(float x, int plane)
-{
-    if (PLANES == 1)
-        return x;
-    FOR_EACH (i, plane)
-        x -= BIT_CAST(float, BIT_CAST(uint32_t, x) & 0xFFFF0000);
-    return BIT_CAST(float, BIT_CAST(uint32_t, x) & 0xFFFF0000);
-}
-
-KERNEL_INLINE uint32_t planes_pack(float low, float high, int plane)
-{
-    if (PLANES == 1)
-        return pack_operands(low, high);
-    return BIT_CAST(uint32_t, plane_of(low, plane)) >> 16 | BIT_CAST(uint32_t, plane_of(high, plane));
-}
 
 KERNEL_INLINE struct reader reader_of(const struct view *view, uint32_t type, int32_t dims)
 {
@@ -67,33 +42,27 @@ KERNEL_INLINE struct reader reader_of(const struct view *view, uint32_t type, in
 KERNEL_INLINE struct planes reader_chunk(const struct reader *reader, uint64_t row, int32_t dim)
 {
     bool whole = reader->aligned && dim + CHUNK <= reader->dims;
-    struct planes planes;
 
     if (TYPE != TYPE_FP32 && reader->type == TYPE && whole)
         return (struct planes){{*(const GLOBAL u32x4 *)(uintptr_t)(row + (uint32_t)dim * 2)}};
 
-    f32x8 vec8 = TYPE == TYPE_FP32 && whole
-                     ? vec8_load_fp32(row + (uint32_t)dim * 4)
-                     : vec8_gather(row, reader->type, reader->stride, dim, reader->dims);
-    FOR_EACH (plane, PLANES)
-        FOR_EACH (i, 4)
-            planes.chunk[plane][i] = planes_pack(vec8[2 * i], vec8[2 * i + 1], plane);
-    return planes;
+    return planes_of(TYPE == TYPE_FP32 && whole
+                         ? vec8_load_fp32(row + (uint32_t)dim * 4)
+                         : vec8_gather(row, reader->type, reader->stride, dim, reader->dims));
 }
 
 KERNEL_INLINE void resident_load(struct resident *resident, const struct block *block,
                                  const struct view *view, int32_t dims)
 {
     resident->reader = reader_of(view, !BACKWARD && view->type == TYPE_FP32 ? TYPE_FP32 : TYPE, dims);
-    FOR_EACH (t, ROW_TILES)
-        FOR_EACH (r, LANE_ROWS)
-            resident->address[t][r] = row_address(block, view, resident_row(block, t, r));
+    FOR_EACH_ROW (t, r)
+        resident->address[t][r] = row_address(block, view, resident_row(block, t, r));
 }
 
 KERNEL_INLINE void stream_open(struct stream *stream, const struct block *block,
-                               SHARED struct stream_memory *memory, int32_t head, struct range rows)
+                               SHARED struct stream_memory *memory, int32_t head, const struct steps *steps)
 {
-    *stream = (struct stream){memory, source_of(block, head), .row = rows.begin};
+    *stream = (struct stream){memory, source_of(block, head), .steps = *steps};
     stream->reader = reader_of(stream->source.view, TYPE, side_dims(block->job, own_side(block)));
 }
 
@@ -103,7 +72,7 @@ KERNEL_INLINE void stream_await_first(void)
 
 /* Writes the dim chunk of this side's rows that starts at `first_dim` to its B tiles or its V tiles. */
 KERNEL_INLINE void stream_stage(const struct stream *stream, const struct block *block, int32_t first_dim,
-                                bool frag_v)
+                                bool v_tiles)
 {
     SHARED struct stream_memory *memory = stream->memory;
 
@@ -114,7 +83,8 @@ KERNEL_INLINE void stream_stage(const struct stream *stream, const struct block 
         uint64_t addresses[PATCH_ROWS];
         struct patch patch[PLANES];
 
-        source_locate(block, &stream->source, stream->row + (int32_t)row, PATCH_ROWS, addresses);
+        source_locate(block, &stream->source, steps_column(&stream->steps, 0) + (int32_t)row, PATCH_ROWS,
+                      addresses);
         FOR_EACH (r, PATCH_ROWS) {
             struct planes planes =
                 reader_chunk(&stream->reader, addresses[r], first_dim + (int32_t)chunk * CHUNK);
@@ -123,7 +93,7 @@ KERNEL_INLINE void stream_stage(const struct stream *stream, const struct block 
                 patch[plane].chunk[r] = planes.chunk[plane];
         }
         FOR_EACH (plane, PLANES) {
-            if (frag_v)
+            if (v_tiles)
                 v_tile_store(memory->v_tile[AB_SIDES == 2 ? own_side(block) : 0][plane], row, chunk,
                              &patch[plane]);
             else
@@ -137,33 +107,20 @@ KERNEL_INLINE void stream_mma_abt_depth(const struct stream *stream, const struc
                                         const struct resident *resident, uint32_t side, int32_t first_dim,
                                         uint32_t depth, struct scores *scores)
 {
-    FOR_EACH (t, ROW_TILES) {
-        struct frag_a frag_a[PLANES];
+    struct a_planes a;
 
+    FOR_EACH (t, ROW_TILES) {
         FOR_EACH (i, FRAG_CHUNKS) {
             int32_t dim = first_dim + (int32_t)(depth * TILE_DEPTH + frag_a_chunk(i) * CHUNK);
             struct planes planes = reader_chunk(&resident->reader, resident->address[t][frag_a_row(i)], dim);
 
             FOR_EACH (plane, PLANES)
-                frag_a[plane].chunk[i] = planes.chunk[plane];
+                a.frag[t][plane].chunk[i] = planes.chunk[plane];
         }
         FOR_EACH (plane, PLANES)
-            frag_a_arrange(frag_a[plane].chunk);
-        FOR_EACH (c, COLUMN_TILES) {
-            tile_t part = PLANES == 1 ? scores->tile[t][c] : 0;
-
-            UNROLL for (int theirs = PLANES - 1; theirs >= 0; theirs--)
-            {
-                const SHARED char *lds_tile = stream->memory->b_tile[side][theirs];
-                struct frag_b frag_b =
-                    frag_b_load(lds_tile + B_TILE_BYTES(wave_first_column(block)), c, depth);
-
-                UNROLL for (int ours = PLANES - 1 - theirs; ours >= 0; ours--) part =
-                    mma_abt(part, &frag_a[ours], &frag_b);
-            }
-            scores->tile[t][c] = PLANES == 1 ? part : scores->tile[t][c] + part;
-        }
+            frag_a_arrange(a.frag[t][plane].chunk);
     }
+    planes_mma_abt(block, &a, stream->memory->b_tile[side][0], depth, scores);
 }
 
 KERNEL_INLINE void stream_mma_abt(struct stream *stream, const struct block *block,
@@ -172,17 +129,17 @@ KERNEL_INLINE void stream_mma_abt(struct stream *stream, const struct block *blo
     int32_t dims = uniform((int32_t)(BACKWARD ? MAX(block->job->dim, block->job->dim_v) : block->job->dim));
 
     *scores = (struct scores){0};
-    NO_UNROLL for (int32_t first_dim = 0; first_dim < dims; first_dim += DIM_CHUNK)
+    NO_UNROLL for (int32_t first_dim = 0; first_dim < dims; first_dim += LDS_DIM)
     {
         shared_barrier();
         if (side_in_mma_abt(own_side(block)))
             stream_stage(stream, block, first_dim, false);
         if (first_dim == 0 && thread_fetches_bwd_stat())
             *step_bwd_stat(&stream->memory->bwd_stats) =
-                *source_bwd_stat(&stream->source, stream->row) + bwd_stat_excess();
+                *source_bwd_stat(&stream->source, steps_column(&stream->steps, 0)) + bwd_stat_excess();
         shared_barrier();
 
-        int32_t depths = DIV_UP(MIN(resident->reader.dims - first_dim, DIM_CHUNK), TILE_DEPTH);
+        int32_t depths = DIV_UP(MIN(resident->reader.dims - first_dim, LDS_DIM), TILE_DEPTH);
         NO_UNROLL for (int32_t depth = 0; depth < depths; depth++)
             stream_mma_abt_depth(stream, block, resident, side, first_dim, (uint32_t)depth, scores);
     }
@@ -195,43 +152,15 @@ KERNEL_INLINE void stream_barrier(struct stream *stream, const struct block *blo
     shared_barrier();
 }
 
-/* With planes, each tile's products are summed apart, smallest first: matrix cores may round towards zero,
- * and that error would pile up in a long running sum. */
 KERNEL_INLINE void stream_mma_ab(const struct stream *stream, const struct block *block,
-                                 const struct scores *scores, uint32_t side, struct acc *acc)
+                                 const struct scores *weights, uint32_t side, struct acc *acc)
 {
-    FOR_EACH (t, ROW_TILES) {
-        FOR_EACH (c, COLUMN_TILES) {
-            struct frag_p weights[PLANES];
-
-            FOR_EACH (plane, PLANES) {
-                tile_t tile;
-
-                FOR_EACH (e, TILE_ELEMENTS)
-                    tile[e] = plane_of(scores->tile[t][c][e], plane);
-                weights[plane] = frag_p_of(tile);
-            }
-            FOR_EACH (d, DIM_CHUNK_TILES) {
-                tile_t part = PLANES == 1 ? acc->tile[t][d] : 0;
-
-                UNROLL for (int theirs = PLANES - 1; theirs >= 0; theirs--)
-                {
-                    const SHARED char *lds_tile = stream->memory->v_tile[AB_SIDES == 2 ? side : 0][theirs];
-                    struct frag_v frag_v =
-                        frag_v_load(lds_tile + V_TILE_BYTES(wave_first_column(block)), c, d);
-
-                    UNROLL for (int ours = PLANES - 1 - theirs; ours >= 0; ours--) part =
-                        mma_ab(part, &weights[ours], &frag_v);
-                }
-                acc->tile[t][d] = PLANES == 1 ? part : acc->tile[t][d] + part;
-            }
-        }
-    }
+    planes_mma_ab(block, weights, stream->memory->v_tile[AB_SIDES == 2 ? side : 0][0], side, acc);
 }
 
 KERNEL_INLINE void stream_advance(struct stream *stream)
 {
-    stream->row += STEP;
+    steps_advance(&stream->steps);
 }
 
 KERNEL_INLINE const SHARED struct step_bwd_stats *stream_bwd_stats(const struct stream *stream)

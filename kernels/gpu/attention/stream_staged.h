@@ -5,83 +5,89 @@
  */
 #pragma once
 
+#include "kernels/gpu/attention/fetch.h"
 #include "kernels/gpu/attention/resident.h"
 
 enum {
     THREAD_PATCHES = THREAD_ROWS / PATCH_ROWS,
+    CHUNK_LOADS = ELEMENT_BYTES / 2,
     STREAM_PARITIES = 1,
 };
 
 struct stream_memory {
-    char b_tile[ABT_SIDES][B_TILE_BYTES(STEP)] __attribute__((aligned(128)));
-    char v_tile[AB_SIDES][V_TILE_BYTES(STEP)];
+    char b_tile[ABT_SIDES][PLANES][B_TILE_BYTES(STEP)] __attribute__((aligned(128)));
+    char v_tile[AB_SIDES][PLANES][V_TILE_BYTES(STEP)];
     struct step_bwd_stats bwd_stats[2]; /* both products' phases read them */
 };
 
 struct stream {
     SHARED struct stream_memory *memory;
     struct source source;
+    struct steps steps;
     uint64_t next;    /* where the first row of the next fetch lies, if rows lie evenly */
     uint32_t offset;  /* from there to this thread's first chunk */
     int32_t even_end; /* the source's, or 0 if the offsets do not fit */
-    int32_t fetched;  /* the first row of the next fetch */
-    int32_t end;
-    struct patch patch[THREAD_PATCHES];
+    u32x4 loaded[BANDS][THREAD_ROWS][CHUNK_LOADS];
     float stat;
 };
 
-KERNEL_INLINE u32x4 *stream_chunk(struct stream *stream, int row)
+KERNEL_INLINE void stream_load_chunk(struct stream *stream, int band, int row, const GLOBAL char *from)
 {
-    return &stream->patch[row / PATCH_ROWS].chunk[row % PATCH_ROWS];
+    FOR_EACH (i, CHUNK_LOADS)
+        stream->loaded[band][row][i] = ((const GLOBAL u32x4 *)from)[i];
 }
 
 /* A load adds a lane's 32-bit offset to a scalar address for nothing, if the compiler sees both at hand. */
-KERNEL_INLINE void stream_fetch_evenly(struct stream *stream)
+KERNEL_INLINE void stream_fetch_evenly(struct stream *stream, const struct block *block, int band)
 {
     stream->offset = lane_pinned(stream->offset);
     FOR_EACH (i, THREAD_ROWS) {
         uint64_t row = stream->next + (uint64_t)(i * stream->source.stride);
 
-        *stream_chunk(stream, i) =
-            *(const GLOBAL u32x4 *)((const GLOBAL char *)(uintptr_t)row + stream->offset);
+        stream_load_chunk(stream, band, i,
+                          (const GLOBAL char *)(uintptr_t)row +
+                              (stream->offset + thread_band_offset(block, band)));
     }
     stream->offset = lane_pinned(stream->offset);
 }
 
-KERNEL_INLINE void stream_fetch_rows(struct stream *stream, const struct block *block)
+KERNEL_INLINE void stream_fetch_rows(struct stream *stream, const struct block *block, int32_t first,
+                                     int band)
 {
     uint64_t addresses[THREAD_ROWS];
 
-    if (!UNLIKELY(stream->fetched + STEP > stream->even_end)) {
-        stream_fetch_evenly(stream);
+    if (!UNLIKELY(first + STEP > stream->even_end)) {
+        stream_fetch_evenly(stream, block, band);
         return;
     }
-    source_locate(block, &stream->source, stream->fetched + (int32_t)thread_first_row(), THREAD_ROWS,
-                  addresses);
+    source_locate(block, &stream->source, first + (int32_t)thread_first_row(), THREAD_ROWS, addresses);
     FOR_EACH (i, THREAD_ROWS)
-        *stream_chunk(stream, i) =
-            *(const GLOBAL u32x4 *)(uintptr_t)(addresses[i] + thread_chunk_offset(block));
+        stream_load_chunk(stream, band, i,
+                          (const GLOBAL char *)(uintptr_t)(addresses[i] + thread_chunk_offset(block, band)));
 }
 
-KERNEL_INLINE void stream_fetch(struct stream *stream, const struct block *block)
+/* Fetches the step that is `count` ahead. */
+KERNEL_INLINE void stream_fetch(struct stream *stream, const struct block *block, uint32_t count)
 {
-    if (stream->fetched < stream->end && thread_fetches(block))
-        stream_fetch_rows(stream, block);
-    if (stream->fetched < stream->end && thread_fetches_bwd_stat())
-        stream->stat = *source_bwd_stat(&stream->source, stream->fetched);
-    stream->next += (uint64_t)stream->source.stride * STEP;
-    stream->fetched += STEP;
+    const int32_t first = steps_column(&stream->steps, count);
+
+    stream->next += (uint64_t)(stream->source.stride * (first - steps_column(&stream->steps, 0)));
+    FOR_EACH (band, BANDS)
+        if (first < stream->steps.end && thread_fetches(block, band))
+            stream_fetch_rows(stream, block, first, band);
+    if (first < stream->steps.end && thread_fetches_bwd_stat())
+        stream->stat = *source_bwd_stat(&stream->source, first);
 }
 
 KERNEL_INLINE void stream_open(struct stream *stream, const struct block *block,
-                               SHARED struct stream_memory *memory, int32_t head, struct range rows)
+                               SHARED struct stream_memory *memory, int32_t head, const struct steps *steps)
 {
-    *stream = (struct stream){memory, source_of(block, head), .fetched = rows.begin, .end = rows.end};
-    uint64_t first = stream->source.origin + (uint64_t)(rows.begin * stream->source.stride);
+    *stream = (struct stream){memory, source_of(block, head), .steps = *steps};
+    uint64_t first = stream->source.origin + (uint64_t)(steps_column(steps, 0) * stream->source.stride);
     stream->next = (uint64_t)wave_uniform(first >> 32) << 32 | wave_uniform((uint32_t)first);
-    stream->offset = thread_first_row() * (uint32_t)stream->source.stride + thread_chunk_offset(block);
+    stream->offset = thread_first_row() * (uint32_t)stream->source.stride + thread_chunk_offset(block, 0);
     stream->even_end = (uint64_t)stream->source.stride < INT32_MAX / STEP ? stream->source.even_end : 0;
-    stream_fetch(stream, block);
+    stream_fetch(stream, block, 0);
 }
 
 KERNEL_INLINE void stream_await_first(void)
@@ -90,34 +96,61 @@ KERNEL_INLINE void stream_await_first(void)
         shared_barrier();
 }
 
-KERNEL_INLINE SHARED struct step_bwd_stats *stream_bwd_stats_at(const struct stream *stream, int32_t fetched)
+KERNEL_INLINE struct planes stream_planes(const struct stream *stream, int band, int row)
 {
-    return &stream->memory->bwd_stats[(uint32_t)fetched / STEP % 2];
+    const u32x4 *loaded = stream->loaded[band][row];
+
+    if (PLANES == 1)
+        return (struct planes){{loaded[0]}};
+    return planes_of(
+        BIT_CAST(f32x8, __builtin_shufflevector(loaded[0], loaded[CHUNK_LOADS - 1], 0, 1, 2, 3, 4, 5, 6, 7)));
+}
+
+/* Writes the loaded rows to this side's B tiles, or else to its V tiles. */
+KERNEL_INLINE void stream_store(const struct stream *stream, const struct block *block, bool b_tiles)
+{
+    SHARED struct stream_memory *memory = stream->memory;
+    const uint32_t own = own_side(block);
+
+    FOR_EACH (band, BANDS) {
+        if (!thread_fetches(block, band))
+            continue;
+        FOR_EACH (p, THREAD_PATCHES) {
+            const uint32_t row = thread_first_row() + p * PATCH_ROWS;
+
+            FOR_EACH (plane, PLANES) {
+                struct patch patch;
+
+                FOR_EACH (r, PATCH_ROWS)
+                    patch.chunk[r] = stream_planes(stream, band, p * PATCH_ROWS + r).chunk[plane];
+                if (b_tiles)
+                    b_tile_store(memory->b_tile[own % ABT_SIDES][plane], row, thread_chunk(band), &patch);
+                else
+                    v_tile_store(memory->v_tile[AB_SIDES == 2 ? own : 0][plane], row, thread_chunk(band),
+                                 &patch);
+            }
+        }
+    }
+}
+
+KERNEL_INLINE SHARED struct step_bwd_stats *stream_bwd_stats(const struct stream *stream)
+{
+    return &stream->memory->bwd_stats[steps_parity(&stream->steps)];
 }
 
 KERNEL_INLINE void stream_mma_abt(struct stream *stream, const struct block *block,
                                   const struct resident *resident, uint32_t side, struct scores *scores)
 {
-    SHARED struct stream_memory *memory = stream->memory;
-    uint32_t own = own_side(block);
-
-    if (side_in_mma_abt(own) && thread_fetches(block)) {
-        FOR_EACH (p, THREAD_PATCHES)
-            b_tile_store(memory->b_tile[own % ABT_SIDES], thread_first_row() + p * PATCH_ROWS, thread_chunk(),
-                         &stream->patch[p]);
-    }
+    if (side_in_mma_abt(own_side(block)))
+        stream_store(stream, block, true);
     if (thread_fetches_bwd_stat())
-        *step_bwd_stat(stream_bwd_stats_at(stream, stream->fetched + STEP)) =
-            stream->stat + bwd_stat_excess();
+        *step_bwd_stat(stream_bwd_stats(stream)) = stream->stat + bwd_stat_excess();
     shared_barrier();
 
-    if (side_in_mma_ab(own) && thread_fetches(block)) {
-        FOR_EACH (p, THREAD_PATCHES)
-            v_tile_store(memory->v_tile[own % AB_SIDES], thread_first_row() + p * PATCH_ROWS, thread_chunk(),
-                         &stream->patch[p]);
-    }
-    stream_fetch(stream, block);
-    resident_mma_abt(block, resident, memory->b_tile[side], scores);
+    if (side_in_mma_ab(own_side(block)))
+        stream_store(stream, block, false);
+    stream_fetch(stream, block, 1);
+    resident_mma_abt(block, resident, stream->memory->b_tile[side][0], side, scores);
 }
 
 KERNEL_INLINE void stream_barrier(struct stream *stream, const struct block *block)
@@ -129,17 +162,12 @@ KERNEL_INLINE void stream_barrier(struct stream *stream, const struct block *blo
 KERNEL_INLINE void stream_mma_ab(const struct stream *stream, const struct block *block,
                                  const struct scores *weights, uint32_t side, struct acc *acc)
 {
-    resident_mma_ab(block, weights, stream->memory->v_tile[side % AB_SIDES], acc);
+    resident_mma_ab(block, weights, stream->memory->v_tile[AB_SIDES == 2 ? side : 0][0], side, acc);
 }
 
 KERNEL_INLINE void stream_advance(struct stream *stream)
 {
-    (void)stream;
-}
-
-KERNEL_INLINE const SHARED struct step_bwd_stats *stream_bwd_stats(const struct stream *stream)
-{
-    return stream_bwd_stats_at(stream, stream->fetched);
+    steps_advance(&stream->steps);
 }
 
 KERNEL_INLINE uint32_t stream_parity(const struct stream *stream)

@@ -1,5 +1,5 @@
-/* The constants of the variant that is being compiled. The build gives PASS, TYPE, GENERAL, and WIDTH, which
- * is 0 for the fallback variants. */
+/* The constants of the variant that is being compiled. The build gives PASS, TYPE, DIM_CLASS, and for the
+ * preprocessor FALLBACK and FP32. */
 #pragma once
 
 #include "kernels/gpu/attention/arguments.h"
@@ -10,11 +10,6 @@
 #define SHAPES_OF(family) SHAPES_NAMED(family)
 #define SHAPES SHAPES_OF(GPU_FAMILY)
 
-#define FALLBACK (WIDTH == 0)
-#define DIM_CLASS                            \
-    (TYPE == TYPE_FP32 ? CLASS_FALLBACK_FP32 \
-     : FALLBACK        ? CLASS_FALLBACK      \
-                       : (GENERAL ? CLASS_64_GENERAL : CLASS_64) + WIDTH / 128)
 #define SHAPE SHAPE_OF(SHAPES, PASS, DIM_CLASS)
 
 enum {
@@ -23,12 +18,18 @@ enum {
     BLOCK_ROWS = SHAPE_BLOCK_ROWS(SHAPE, PASS),
     STEP = SHAPE.step,
     WAVE_COLUMNS = PASS == PASS_DECODE ? STEP / WAVES : STEP, /* the streamed rows that one wave sees */
-    DIM_CHUNK = SHAPE.dim_chunk,
     SHARED_BYTES = SHAPE.shared_kib * 1024,
-    LDS_DIM = FALLBACK ? DIM_CHUNK : WIDTH,
+    GENERAL = class_limits[DIM_CLASS].general,
     TILE_FP16 = TYPE == TYPE_FP16,
     BACKWARD = PASS != PASS_FORWARD && PASS != PASS_DECODE,
     KEYS_RESIDENT = PASS == PASS_KEYS,
+
+    DIM = class_limits[DIM_CLASS].dim,
+    DIM_V = class_limits[DIM_CLASS].dim_v,
+    DIM_WAVES = MAX(SHAPE.dim_waves, 1),
+    CHUNKED = SHAPE.dim_chunk != 0,
+    DIM_CHUNK = CHUNKED ? SHAPE.dim_chunk : BACKWARD ? DIM : DIM_V,
+    LDS_DIM = FALLBACK ? DIM_CHUNK : ROUND_UP(DIM, 64),
 };
 
 #include "kernels/gpu/tile.h"
@@ -37,7 +38,7 @@ enum {
     THREADS = WAVES * WAVE_LANES,
     ROW_TILES = WAVE_ROWS / TILE,
     COLUMN_TILES = WAVE_COLUMNS / TILE,
-    DIM_CHUNK_TILES = DIM_CHUNK / TILE,
+    ACC_TILES = DIM_CHUNK / DIM_WAVES / TILE,
     LDS_DEPTHS = SHAPE.in_lds / TILE_DEPTH,
 };
 
@@ -48,6 +49,18 @@ enum {
 
 _Static_assert(THREADS <= GPU_THREADS, "meson.build must allow the shape's threads");
 
+_Static_assert(!GENERAL || WAVE_COLUMNS <= 32, "the bits that mask a row's step fit one word");
+
+#define FOR_EACH_ROW(t, r)  \
+    FOR_EACH (t, ROW_TILES) \
+        FOR_EACH (r, LANE_ROWS)
+#define FOR_EACH_TILE(t, c) \
+    FOR_EACH (t, ROW_TILES) \
+        FOR_EACH (c, COLUMN_TILES)
+#define FOR_EACH_SCORE(t, c, e) \
+    FOR_EACH_TILE (t, c)        \
+        FOR_EACH (e, TILE_ELEMENTS)
+
 /* A wave's rows against the rows of one step. */
 struct scores {
     tile_t tile[ROW_TILES][COLUMN_TILES];
@@ -55,11 +68,11 @@ struct scores {
 
 /* A wave's rows of the result. */
 struct acc {
-    tile_t tile[ROW_TILES][DIM_CHUNK_TILES];
+    tile_t tile[ROW_TILES][ACC_TILES];
 };
 
 KERNEL_INLINE void acc_scale(struct acc *acc, int row_tile, const float factors[LANE_ROWS])
 {
-    FOR_EACH (d, DIM_CHUNK_TILES)
+    FOR_EACH (d, ACC_TILES)
         acc->tile[row_tile][d] *= tile_of_rows(factors);
 }

@@ -1,4 +1,4 @@
-/* Writes one map of a mask table. A wave takes a tile. */
+/* The kernels that write a mask table. */
 #include "kernels/gpu/mask/arguments.h"
 #include "kernels/gpu/target.h"
 
@@ -158,26 +158,27 @@ KERNEL_INLINE struct summary write_words(const struct source_tile *tile, const s
     return summary;
 }
 
-KERNEL_INLINE struct source_tile source_tile_of(const struct mask_arguments *arguments, uint32_t number)
+KERNEL_INLINE struct source_tile source_tile_of(const struct mask_map_arguments *arguments, uint32_t number)
 {
     const struct view *view = &arguments->view;
     const int64_t size = type_size(view->type);
-    const uint32_t row = number / arguments->column_tiles, head = row / arguments->row_tiles;
-    const int32_t key = (int32_t)(number % arguments->column_tiles) * MASK_TILE,
-                  query = (int32_t)(row % arguments->row_tiles) * MASK_TILE;
+    const uint32_t row = number / arguments->tiles.columns, head = row / arguments->tiles.rows;
+    const int32_t key = (int32_t)(number % arguments->tiles.columns) * MASK_TILE,
+                  query = (int32_t)(row % arguments->tiles.rows) * MASK_TILE;
 
     return (struct source_tile){
-        .address = view->address + (uint64_t)(size * view_index(view, head / arguments->heads,
-                                                                head % arguments->heads, query, key)),
+        .address = view->address + (uint64_t)(size * view_index(view, head / arguments->tiles.heads,
+                                                                head % arguments->tiles.heads, query, key)),
         .row_bytes = view->row * size,
         .column_bytes = view->column * size,
-        .rows = MIN(arguments->queries - query, MASK_TILE),
-        .columns = MIN(arguments->keys - key, MASK_TILE),
+        .rows = MIN((int32_t)arguments->elements.rows - query, MASK_TILE),
+        .columns = MIN((int32_t)arguments->elements.columns - key, MASK_TILE),
         .type = view->type,
     };
 }
 
-KERNEL void mask_map_write(struct mask_arguments arguments)
+/* A wave takes a tile. */
+KERNEL void mask_map_write(struct mask_map_arguments arguments)
 {
     const uint32_t number = arguments.first_tile + block_index() * (MASK_THREADS / WAVE_LANES) + wave_index();
 
@@ -193,4 +194,19 @@ KERNEL void mask_map_write(struct mask_arguments arguments)
             (summary.all_hiding ? 0 : MASK_VISIBLE) | (summary.all_neutral ? 0
                                                        : is_bias           ? MASK_HAS_BIAS
                                                                            : MASK_HAS_BITS);
+}
+
+KERNEL void mask_blocks_copy(struct mask_blocks_arguments arguments)
+{
+    const uint32_t number = block_index() * MASK_THREADS + thread_index();
+
+    if (number >= arguments.count)
+        return;
+
+    const int64_t index = dense_index_in(&arguments.view, arguments.shape, number);
+    const int32_t entry = arguments.view.type == TYPE_BOOL
+                              ? ((const GLOBAL uint8_t *)(uintptr_t)arguments.view.address)[index] != 0
+                              : ((const volatile GLOBAL int32_t *)(uintptr_t)arguments.view.address)[index];
+    ((GLOBAL int32_t *)(uintptr_t)arguments.copy)[number] =
+        entry >= 0 && entry <= arguments.greatest ? entry : BLOCK_HIDDEN;
 }

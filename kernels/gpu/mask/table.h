@@ -11,8 +11,7 @@
  * Queries and keys are counted within their sequence. Bits past the end of one may be anything. */
 #pragma once
 
-#include "base/macros.h"
-#include "kernels/job.h"
+#include "kernels/span.h"
 
 #define MASK_TILE 64
 #define FEATURES_MASK_TABLE (FEATURE_MASK | FEATURE_BIAS | FEATURE_BLOCK_MASK)
@@ -34,6 +33,9 @@ struct mask_map {
 
 struct mask_table {
     struct mask_map mask, bias, partial_blocks;
+    /* An int32 copy of the job's block mask, with valid entries only. Its caller could change the original,
+     * and threads that disagreed on which tiles to visit would wait for each other for ever. */
+    struct view block_mask;
 };
 
 /* A score, or the tile that it is in. */
@@ -69,28 +71,23 @@ KERNEL_INLINE uint64_t mask_map_word_stride(const struct mask_map *map, bool by_
     return by_key ? (uint64_t)map->row * MASK_TILE : (uint64_t)map->column * map->query_words;
 }
 
-/* The block mask's entry, clamped so that it leads nowhere outside partial_blocks. */
-KERNEL_INLINE int32_t mask_block_entry(const struct job *job, struct mask_place at)
+KERNEL_INLINE int32_t mask_block_entry(const struct mask_table *table, const struct job *job,
+                                       struct mask_place at)
 {
-    const struct view *view = &job->block_mask;
-    uint32_t row = (uint32_t)at.query / (uint32_t)job->block_q,
-             column = (uint32_t)at.key / (uint32_t)job->block_k;
-
-    if (view->type == TYPE_BOOL)
-        return *VIEW_AT(const uint8_t, view, at.sequence, at.head, row, column) != 0;
-    int32_t entry = *VIEW_AT(const volatile int32_t, view, at.sequence, at.head, row, column);
-    return CLAMP(entry, 0, job->partial_count + 1);
+    return *VIEW_AT(const int32_t, &table->block_mask, at.sequence, at.head,
+                    (uint32_t)at.query / (uint32_t)job->block_q, (uint32_t)at.key / (uint32_t)job->block_k);
 }
 
 /* As the word of mask_map_word(), for the block mask. */
 KERNEL_INLINE uint64_t mask_block_word(const struct mask_table *table, const struct job *job,
                                        struct mask_place at, bool by_key)
 {
-    int32_t entry = mask_block_entry(job, at);
+    int32_t entry = mask_block_entry(table, job, at);
 
-    if (entry < 2)
-        return -(uint64_t)entry;
-    struct mask_place within = {entry - 2, 0, (int32_t)((uint32_t)at.query % (uint32_t)job->block_q),
+    if (entry < BLOCK_PARTIAL)
+        return entry == BLOCK_SHOWN ? UINT64_MAX : 0;
+    struct mask_place within = {entry - BLOCK_PARTIAL, 0,
+                                (int32_t)((uint32_t)at.query % (uint32_t)job->block_q),
                                 (int32_t)((uint32_t)at.key % (uint32_t)job->block_k)};
     return *mask_map_word(&table->partial_blocks, within, by_key);
 }
@@ -101,8 +98,8 @@ KERNEL_INLINE uint32_t mask_table_flags(const struct mask_table *table, const st
                                         struct mask_place at)
 {
     uint32_t mask = mask_map_flags(&table->mask, at), bias = mask_map_flags(&table->bias, at);
-    int32_t entry = view_is_present(&job->block_mask) ? mask_block_entry(job, at) : 1;
+    int32_t entry = view_is_present(&job->block_mask) ? mask_block_entry(table, job, at) : BLOCK_SHOWN;
 
-    return ((mask | bias) & ~(uint32_t)MASK_VISIBLE) | (entry != 1 ? MASK_HAS_BLOCK : 0) |
-           (entry != 0 ? mask & bias & MASK_VISIBLE : 0);
+    return ((mask | bias) & ~(uint32_t)MASK_VISIBLE) | (entry != BLOCK_SHOWN ? MASK_HAS_BLOCK : 0) |
+           (entry != BLOCK_HIDDEN ? mask & bias & MASK_VISIBLE : 0);
 }

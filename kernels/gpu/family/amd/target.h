@@ -15,6 +15,12 @@ KERNEL_INLINE uint32_t lane_pinned(uint32_t value)
     return value;
 }
 
+/* The compiler moves no instruction across this, which bounds how many values are live. */
+KERNEL_INLINE void schedule_barrier(void)
+{
+    __builtin_amdgcn_sched_barrier(0);
+}
+
 KERNEL_INLINE uint32_t thread_index(void)
 {
     uint32_t index = __builtin_amdgcn_workitem_id_x();
@@ -73,6 +79,13 @@ KERNEL_INLINE uint64_t wave_ballot(bool condition)
 KERNEL_INLINE bool wave_any(bool condition)
 {
     return wave_ballot(condition) != 0;
+}
+
+KERNEL_INLINE void wave_barrier(void)
+{
+    __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
+    __builtin_amdgcn_wave_barrier();
+    __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
 }
 
 KERNEL_INLINE uint32_t wave_read(uint32_t value, uint32_t lane)

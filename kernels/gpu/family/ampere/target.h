@@ -16,6 +16,16 @@
 #define WAVE_LANES 32
 #define ALL_LANES 0xFFFFFFFF
 
+/* ptxas schedules the code again, whatever the PTX says. */
+KERNEL_INLINE uint32_t lane_pinned(uint32_t value)
+{
+    return value;
+}
+
+KERNEL_INLINE void schedule_barrier(void)
+{
+}
+
 KERNEL_INLINE uint32_t thread_index(void)
 {
 #ifdef GPU_REMATERIALIZE
@@ -70,6 +80,11 @@ KERNEL_INLINE uint64_t wave_ballot(bool condition)
 KERNEL_INLINE bool wave_any(bool condition)
 {
     return __nvvm_vote_any_sync(ALL_LANES, condition);
+}
+
+KERNEL_INLINE void wave_barrier(void)
+{
+    __nvvm_bar_warp_sync(ALL_LANES);
 }
 
 KERNEL_INLINE uint32_t wave_read(uint32_t value, uint32_t lane)

@@ -99,6 +99,11 @@ KERNEL_INLINE void v_tile_store(SHARED char *lds_tile, uint32_t row, uint32_t ch
         *(SHARED u32x4 *)(lds_tile + b_tile_offset(row + i, chunk)) = patch->chunk[i];
 }
 
+KERNEL_INLINE uint32_t high_halves(uint32_t first, uint32_t second)
+{
+    return (uint32_t)__nvvm_prmt((int)first, (int)second, 0x7632);
+}
+
 KERNEL_INLINE uint32_t shared_address(const SHARED void *pointer)
 {
     return (uint32_t)(uintptr_t)pointer;
@@ -197,12 +202,5 @@ KERNEL_INLINE void copies_end_group(void)
     __asm__ volatile("cp.async.commit_group;" ::: "memory");
 }
 
-KERNEL_INLINE void copies_await_all_but_last(void)
-{
-    __asm__ volatile("cp.async.wait_group 1;" ::: "memory");
-}
-
-KERNEL_INLINE void copies_await_all(void)
-{
-    __asm__ volatile("cp.async.wait_group 0;" ::: "memory");
-}
+/* Until all but the last `pending` groups, a constant, have arrived. */
+#define COPIES_AWAIT(pending) __asm__ volatile("cp.async.wait_group %0;" ::"n"(pending) : "memory")

@@ -46,7 +46,7 @@ KERNEL_INLINE uint32_t b_tile_offset(uint32_t row, uint32_t chunk)
  * scheduler reads so far ahead that it runs out of registers. */
 KERNEL_INLINE void operand_fence(void)
 {
-    __builtin_amdgcn_sched_barrier(0);
+    schedule_barrier();
 }
 
 KERNEL_INLINE struct frag_b frag_b_load(const SHARED char *lds_tile, uint32_t tile, uint32_t depth)

@@ -1,0 +1,155 @@
+#include "kernels/gpu/attention/splits.h"
+
+/* Decode aims at a block for each processor, at two if that leaves each a few steps, and at more while
+ * they stay long, which evens out sequences of different lengths. But no split is worth its merge with few
+ * keys, and a whole batch must find counters. */
+#define SPLIT_ROUNDS 2
+#define SPLIT_STEPS 4
+#define SPLIT_LONG_ROUNDS 6
+#define SPLIT_LONG_KEYS 2048
+#define SPLIT_MIN_KEYS 128
+enum {
+    SPLIT_MAX_BLOCK_TILES = GPU_COUNTERS / ATTENTION_BATCH
+};
+
+/* A processor runs this many of the forward pass's waves at once. A split of it costs as much as this many
+ * more keys, in its start, its partial result and the merge. */
+#define PROCESSOR_WAVES 8
+#define SPLIT_COST_KEYS 384
+
+static uint32_t decode_splits(const struct gpu_target *target, const struct job *job,
+                              const struct launch_grid *launch_grid)
+{
+    if (launch_grid->blocks == 0 || launch_grid->blocks > SPLIT_MAX_BLOCK_TILES)
+        return 1;
+
+    const uint32_t steps = (uint32_t)DIV_UP(job_visible_keys(job), launch_grid->variant.shape.step);
+    const uint32_t block_tiles = (uint32_t)launch_grid->blocks;
+    const uint32_t long_ones =
+        MIN(SPLIT_LONG_ROUNDS * target->processors / block_tiles, job_visible_keys(job) / SPLIT_LONG_KEYS);
+    const uint32_t short_ones = MIN(SPLIT_ROUNDS * target->processors / block_tiles, steps / SPLIT_STEPS);
+    const uint32_t wanted = MAX(MAX(target->processors / block_tiles, 1), MAX(short_ones, long_ones));
+    const uint32_t steps_each = MAX(DIV_UP(steps, wanted), SPLIT_MIN_KEYS / launch_grid->variant.shape.step);
+    return MAX(DIV_UP(steps, steps_each), 1);
+}
+
+/* The number with which the last block ends soonest. */
+static uint32_t forward_splits(const struct gpu_target *target, const struct job *job,
+                               const struct launch_grid *launch_grid)
+{
+    const uint32_t at_once = target->processors * MAX(PROCESSOR_WAVES / launch_grid->variant.shape.waves, 1);
+    const int64_t keys = job_visible_keys(job);
+    int64_t least = keys;
+    uint32_t best = 1;
+
+    if (launch_grid->blocks == 0 || launch_grid->blocks > at_once)
+        return 1;
+
+    const uint32_t blocks = (uint32_t)launch_grid->blocks;
+    for (uint32_t rounds = 1; rounds <= SPLIT_ROUNDS; rounds++) {
+        const uint32_t splits = (uint32_t)CLAMP(keys / SPLIT_COST_KEYS, 1, rounds * at_once / blocks);
+        const int64_t length = rounds * (keys / splits + SPLIT_COST_KEYS);
+
+        if (length < least) {
+            least = length;
+            best = splits;
+        }
+    }
+    return best;
+}
+
+void splits_choose(const struct gpu_target *target, const struct job *job, struct launch_grid *launch_grid)
+{
+    launch_grid_split(launch_grid, launch_grid->variant.pass == PASS_DECODE
+                                       ? decode_splits(target, job, launch_grid)
+                                       : forward_splits(target, job, launch_grid));
+}
+
+/* Decode's workspace holds the splits' partial results, and then counters for a stream that has none. */
+static uint64_t decode_partial_bytes(const struct launch_grid *launch_grid)
+{
+    const struct variant *variant = &launch_grid->variant;
+    const uint64_t rows = (uint64_t)launch_grid->blocks * launch_grid->grid.indexes * launch_grid->grid.heads;
+    const uint32_t dims =
+        variant->shape.dim_chunk ? variant->shape.dim_chunk : class_limits[variant->dim_class].dim_v;
+
+    return rows * PARTIAL_FLOATS(dims) * sizeof(float);
+}
+
+static uint64_t decode_counter_bytes(const struct launch_grid *launch_grid)
+{
+    return (uint64_t)launch_grid->blocks / launch_grid->grid.splits * sizeof(uint32_t);
+}
+
+/* The forward pass's holds out, the maxima and the sums. */
+static struct dense_shape forward_rows(const struct job *job, uint32_t splits, uint32_t columns)
+{
+    return (struct dense_shape){(uint32_t)job_row_sets(job), splits * (uint32_t)job->heads,
+                                (uint32_t)job_query_rows(job), columns};
+}
+
+static uint64_t forward_bytes(const struct job *job, uint32_t splits, uint32_t columns)
+{
+    return (uint64_t)dense_elements(forward_rows(job, splits, columns)) * sizeof(float);
+}
+
+static uint32_t forward_dims(const struct job *job)
+{
+    return (uint32_t)ROUND_UP(job->dim_v, 8);
+}
+
+static struct merge_splits_arguments forward_parts(const struct job *job, uint32_t splits, uint64_t workspace)
+{
+    const uint64_t max = workspace + forward_bytes(job, splits, forward_dims(job)),
+                   sum = max + forward_bytes(job, splits, 1);
+
+    return (struct merge_splits_arguments){
+        .job = *job,
+        .out = dense_view(workspace, TYPE_FP32, forward_rows(job, splits, forward_dims(job))),
+        .stats = {dense_view(max, TYPE_FP32, forward_rows(job, splits, 1)),
+                  dense_view(sum, TYPE_FP32, forward_rows(job, splits, 1))},
+        .splits = splits,
+    };
+}
+
+uint64_t splits_workspace_bytes(const struct job *job, const struct launch_grid *launch_grid)
+{
+    if (launch_grid->grid.splits == 1)
+        return 0;
+    if (launch_grid->variant.pass == PASS_DECODE)
+        return decode_partial_bytes(launch_grid) + decode_counter_bytes(launch_grid);
+    return forward_bytes(job, launch_grid->grid.splits, forward_dims(job) + 2);
+}
+
+void splits_prepare(struct gpu_stream *stream, const struct launch_grid *launch_grid, uint64_t workspace,
+                    unsigned place, struct attention_entry *entry)
+{
+    if (launch_grid->grid.splits == 1)
+        return;
+    entry->workspace = workspace;
+    if (launch_grid->variant.pass == PASS_FORWARD) {
+        const struct merge_splits_arguments parts =
+            forward_parts(&entry->job, launch_grid->grid.splits, workspace);
+
+        entry->job.out = parts.out;
+        entry->job.stats = parts.stats;
+        entry->job.lse = entry->job.sinks = (struct view){0};
+    } else if (stream->counters) {
+        entry->counters = stream->counters + (uint64_t)place * SPLIT_MAX_BLOCK_TILES * sizeof(uint32_t);
+    } else {
+        entry->counters = workspace + decode_partial_bytes(launch_grid);
+        stream->zero(stream, entry->counters, decode_counter_bytes(launch_grid));
+    }
+}
+
+void splits_finish(struct gpu_stream *stream, const struct job *job, const struct launch_grid *launch_grid,
+                   uint64_t workspace)
+{
+    if (launch_grid->grid.splits == 1 || launch_grid->variant.pass != PASS_FORWARD)
+        return;
+
+    const struct merge_splits_arguments parts = forward_parts(job, launch_grid->grid.splits, workspace);
+    reduce_launch(stream, "merge_splits",
+                  (uint64_t)job->count * (uint64_t)(job->heads * job->seq_q * DIV_UP(job->dim_v, MERGE_DIMS)),
+                  &parts, sizeof parts);
+}
