@@ -143,6 +143,7 @@ static struct operand forward_weigh(struct forward *forward, struct tile tile, s
         WORD_VALUES == 1 ? operand_of_floats(scores)
                          : operand_left(forward->weight_words, FORWARD_TILE_ROWS, tile.width, k.terms);
 
+    scores_prefetch_mask(job, &forward->span, &tile, forward->rows.rows + tile.rows.begin);
 #if defined(__AMX_BF16__)
     if (sweep_tile(&forward->softmax, job, &forward->span, forward->rows.rows + tile.rows.begin, tile, q, k,
                    weights, &forward->lookahead))

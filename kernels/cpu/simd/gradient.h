@@ -56,6 +56,10 @@ static void gradient_load_rows(struct gradient *gradient)
 {
     const struct job *job = gradient->job;
 
+    lines_prefetch(gradient_q(gradient), 0, gradient->rows.count);
+    lines_prefetch(gradient_dout(gradient), 0, gradient->rows.count);
+    lines_prefetch(row_block_lines(&gradient->rows, &job->out, &gradient->span, job->dim_v), 0,
+                   gradient->rows.count);
     gradient->q = pack_left(gradient->q_words, gradient_q(gradient), gradient->terms);
     gradient->dout = pack_left(gradient->dout_words, gradient_dout(gradient), gradient->terms);
     for (int i = 0; i < gradient->rows.count; i++) {
@@ -116,6 +120,7 @@ static struct tile gradient_take_tile(struct gradient *gradient, struct tiles *t
     struct range rows = tile.rows;
     int count = range_length(rows), keys = range_length(tile.keys);
 
+    scores_prefetch_mask(gradient->job, &gradient->span, &tile, gradient->rows.rows + rows.begin);
     multiply(weights, operand_left_from(gradient->q, rows.begin, 0),
              operand_right_from(gradient->k, 0, tile.column),
              (struct product){count, keys, (int)gradient->job->dim, false});

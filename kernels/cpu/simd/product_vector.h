@@ -41,6 +41,7 @@ KERNEL_INLINE void product_block(struct matrix c, struct operand left, struct op
         for (int v = 0; v < vectors; v++)
             sums[r][v] = vec_splat(0);
     }
+#pragma GCC unroll 4
     for (ptrdiff_t word = 0; word < DIV_UP(product.depth, WORD_VALUES); word++) {
         UNROLLED
         for (int v = 0; v < vectors; v++)

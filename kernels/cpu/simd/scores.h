@@ -81,6 +81,21 @@ static void scores_hide_masked(float *scores, const struct job *job, const struc
         scores_hide_blocks(scores, job, span, tile, row);
 }
 
+/* Each row of a mask is in another page, so its misses are best taken during the tile's products. */
+KERNEL_INLINE void scores_prefetch_mask(const struct job *job, const struct span *span,
+                                        const struct tile *tile, const struct row *rows)
+{
+    const struct view *view = view_is_present(&job->mask) ? &job->mask : &job->bias;
+
+    for (int i = 0; tile->hides && view->row && i < range_length(tile->rows); i++) {
+        struct line line =
+            line_after(line_of(view, span->index, rows[i].head, rows[i].query), tile->keys.begin);
+
+        for (uint32_t cells = tile->hides; cells; cells &= cells - 1)
+            __builtin_prefetch(line_after(line, (int64_t)__builtin_ctz(cells) * CPU_CELL).at, 0, 2);
+    }
+}
+
 /* Both, for a whole tile, if any of it needs it. `rows` start where the tile does. */
 KERNEL_INLINE void scores_hide_tile(struct matrix scores, const struct job *job, const struct span *span,
                                     const struct tile *tile, const struct row *rows)

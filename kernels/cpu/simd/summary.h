@@ -16,7 +16,7 @@ struct summary_row {
     struct range keys; /* from the start of a cell */
 };
 
-/* The cells of a cache line of adjacent bools in each row. */
+/* The cells of a cache line of adjacent elements in each row. */
 KERNEL_INLINE void summarise_bools(uint8_t *cells, const char *at, int64_t row_bytes, int rows)
 {
     enum {
@@ -39,6 +39,33 @@ KERNEL_INLINE void summarise_bools(uint8_t *cells, const char *at, int64_t row_b
     for (int i = 0; i < CACHE_LINE / CPU_CELL; i++)
         cells[i] = (words[0][i][0] | words[0][i][1] ? CELL_SHOWS : 0) |
                    (words[1][i][0] | words[1][i][1] ? CELL_HIDES : 0);
+}
+
+/* Whether a cache line of adjacent elements in each row holds nothing but `word`. */
+KERNEL_INLINE bool lines_are_all(const char *at, int64_t row_bytes, int rows, int32_t word)
+{
+    ivec differs = {0};
+
+    for (int row = 0; row < rows; row++, at += row_bytes) {
+        UNROLLED
+        for (size_t i = 0; i < CACHE_LINE; i += sizeof(vec))
+            differs |= (ivec)vec_load(at + i) ^ word;
+    }
+    return vec_reduce_or(differs) == 0;
+}
+
+/* Most of a bias that is a mask is all 0 or all -inf, which its bits show with no conversion. False if it is
+ * not. */
+KERNEL_INLINE bool summarise_uniform(uint8_t *cells, const char *at, int64_t row_bytes, int rows,
+                                     uint32_t type)
+{
+    uint32_t word, hiding = type == TYPE_FP32 ? 0xFF800000 : type == TYPE_BF16 ? 0xFF80FF80 : 0xFC00FC00;
+
+    memcpy(&word, at, sizeof(word));
+    if ((word != 0 && word != hiding) || !lines_are_all(at, row_bytes, rows, (int32_t)word))
+        return false;
+    memset(cells, word ? CELL_HIDES : CELL_SHOWS, (size_t)(CACHE_LINE / CPU_CELL / type_size(type)));
+    return true;
 }
 
 /* One cell of any type, at any stride. A bias that is not a mask mostly shows it in the first row. */
@@ -66,16 +93,18 @@ KERNEL_INLINE uint8_t summarise_cell(struct line line, int64_t row_bytes, int ro
 /* Of adjacent elements. Returns the first key that it has left. */
 KERNEL_INLINE int32_t summarise_whole_cells(const struct summary_row *row, struct range keys, uint32_t type)
 {
-    struct line first = {row->first.at, 1, type};
-    int step = type == TYPE_BOOL ? CACHE_LINE : CPU_CELL;
+    int step = CACHE_LINE / type_size(type);
 
     for (; keys.begin + step <= keys.end; keys.begin += step) {
-        uint8_t *cell = row->cells + keys.begin / CPU_CELL;
+        struct line line = line_after((struct line){row->first.at, 1, type}, keys.begin);
+        uint8_t *cells = row->cells + keys.begin / CPU_CELL;
 
         if (type == TYPE_BOOL)
-            summarise_bools(cell, first.at + keys.begin, row->row_bytes, row->rows);
-        else
-            *cell = summarise_cell(line_after(first, keys.begin), row->row_bytes, row->rows, CPU_CELL);
+            summarise_bools(cells, line.at, row->row_bytes, row->rows);
+        else if (!summarise_uniform(cells, line.at, row->row_bytes, row->rows, type))
+            for (int i = 0; i < step; i += CPU_CELL)
+                cells[i / CPU_CELL] =
+                    summarise_cell(line_after(line, i), row->row_bytes, row->rows, CPU_CELL);
     }
     return keys.begin;
 }

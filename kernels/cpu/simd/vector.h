@@ -216,6 +216,12 @@ KERNEL_INLINE vec vec_exp2(vec x, bool coarse)
     vec fraction = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
 
     return _mm512_scalef_ps(vec_exp2_fraction(fraction, coarse), x);
+#elif defined(__AVX2__)
+    x = _mm256_min_ps(vec_splat(128), vec_max(vec_splat(-127), x));
+    vec whole = _mm256_floor_ps(x);
+
+    /* Adding 2^23 leaves a whole number in the low bits. */
+    return vec_exp2_fraction(x - whole, coarse) * (vec)((uvec)(whole + (0x1p23f + 127)) << 23);
 #else
     x = -vec_max(vec_splat(-128), -vec_max(vec_splat(-127), x));
     ivec exponent = __builtin_convertvector(x + 127, ivec);
