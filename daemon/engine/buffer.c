@@ -103,7 +103,7 @@ attnd_status buffer_new_on_device(struct object_registry *registry, struct devic
     return ATTND_OK;
 }
 
-/* An import counts too: the daemon keeps it alive after its exporter has let go. */
+/* An import counts too: the daemon keeps it alive after its exporter has freed it. */
 static attnd_status buffer_fill(struct buffer *buffer, const struct import *import, attnd_error *error)
 {
     struct device *device = buffer->home;

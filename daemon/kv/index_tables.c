@@ -116,9 +116,10 @@ static attnd_status capture_lengths(struct index_tables *tables, attnd_error *er
     if (!lengths)
         return ATTND_OK;
     for (int32_t i = 0; i < job->count; i++) {
-        int64_t added = index_tables_new_rows(tables, i), room = job->seq_k - (knows_new_rows ? added : 0);
+        int64_t added = index_tables_new_rows(tables, i),
+                capacity = job->seq_k - (knows_new_rows ? added : 0);
 
-        if (lengths[i] < 0 || lengths[i] > room)
+        if (lengths[i] < 0 || lengths[i] > capacity)
             return error_set(error, ATTND_INVALID,
                              "k_lengths: entry %d is %d and %" PRId64
                              " rows are new, but the cache, max_seqlen_k, "

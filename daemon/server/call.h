@@ -1,5 +1,5 @@
 /* A call is one request, from its packet to its reply. It holds all that the reply needs, so accepting one
- * reserves the reply's room. It belongs to the main thread, but for its task while that is posted. */
+ * reserves memory for the reply. It belongs to the main thread, but for its task while that is posted. */
 #pragma once
 
 #include "daemon/engine/op_task.h"

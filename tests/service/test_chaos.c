@@ -7,7 +7,7 @@
 #include <sys/wait.h>
 
 #include "base/macros.h"
-#include "tests/service/errand.h"
+#include "tests/service/scenario.h"
 #include "tests/service/supervisor.h"
 #include "tests/support/raw.h"
 #include "tests/support/sample.h"
@@ -18,10 +18,10 @@
 static struct supervisor supervisor;
 static unsigned seed;
 
-/* Processes that run errands and verify each result, in memory that they share with the test. */
+/* Processes that run scenarios and verify each result, in memory that they share with the test. */
 static struct {
     pid_t pids[WITNESSES];
-    atomic_uint errands[WITNESSES], interruptions;
+    atomic_uint scenarios[WITNESSES], interruptions;
     atomic_bool may_leave;
 } *witnesses;
 
@@ -39,26 +39,26 @@ static bool is_excusable(attnd_status status, enum way reached)
 
 static void witness(unsigned index, bool expects_restarts)
 {
-    struct errand errand;
+    struct scenario scenario;
 
-    ASSERT_OK(errand_open(&errand, supervisor.daemon.socket, (uint64_t)index << 24, &error));
+    ASSERT_OK(scenario_open(&scenario, supervisor.daemon.socket, (uint64_t)index << 24, &error));
     while (!atomic_load(&witnesses->may_leave)) {
         attnd_error error = ATTND_ERROR_INIT;
-        attnd_status status = errand_run(&errand, &error);
+        attnd_status status = scenario_run(&scenario, &error);
 
-        errand_verify(&errand);
-        if (status != ATTND_OK && !(expects_restarts && is_excusable(status, errand.reached)))
-            ck_abort_msg("way %d: %s: %s", errand.reached, attnd_status_name(status), error.message);
-        atomic_fetch_add(status == ATTND_OK ? &witnesses->errands[index] : &witnesses->interruptions, 1);
+        scenario_verify(&scenario);
+        if (status != ATTND_OK && !(expects_restarts && is_excusable(status, scenario.reached)))
+            ck_abort_msg("way %d: %s: %s", scenario.reached, attnd_status_name(status), error.message);
+        atomic_fetch_add(status == ATTND_OK ? &witnesses->scenarios[index] : &witnesses->interruptions, 1);
     }
 }
 
 static void witnesses_await_progress(void)
 {
     for (unsigned i = 0; i < WITNESSES; i++) {
-        unsigned before = atomic_load(&witnesses->errands[i]);
+        unsigned before = atomic_load(&witnesses->scenarios[i]);
 
-        ASSERT_EVENTUALLY(atomic_load(&witnesses->errands[i]) != before);
+        ASSERT_EVENTUALLY(atomic_load(&witnesses->scenarios[i]) != before);
     }
 }
 
@@ -86,8 +86,8 @@ static void finish(void)
     atomic_store(&witnesses->may_leave, true);
     for (unsigned i = 0; i < WITNESSES; i++)
         process_join(witnesses->pids[i]);
-    printf("%u errands were verified, and %u cut short\n", witnesses->errands[0] + witnesses->errands[1],
-           witnesses->interruptions);
+    printf("%u scenarios were verified, and %u cut short\n",
+           witnesses->scenarios[0] + witnesses->scenarios[1], witnesses->interruptions);
     fflush(stdout);
     supervisor_finish(&supervisor);
 }
@@ -108,15 +108,15 @@ static void doom_self(unsigned dice)
 /* Some leave requests in flight, whose replies they never collect. */
 static _Noreturn void victim(unsigned dice)
 {
-    struct errand errand;
+    struct scenario scenario;
     attnd_request *request;
 
     doom_self(dice);
-    ASSERT_OK(errand_open(&errand, supervisor.daemon.socket, dice, &error));
+    ASSERT_OK(scenario_open(&scenario, supervisor.daemon.socket, dice, &error));
     for (;;) {
         for (unsigned i = 0; i < dice % 7; i++)
-            ASSERT_OK(attnd_submit(errand.client, &errand.op, &request, &error));
-        ASSERT_OK(errand_run(&errand, &error));
+            ASSERT_OK(attnd_submit(scenario.client, &scenario.op, &request, &error));
+        ASSERT_OK(scenario_run(&scenario, &error));
     }
 }
 
@@ -167,12 +167,12 @@ START_TEST(descriptors_run_out_and_come_back)
 {
     static struct raw waiting;
     struct rlimit files;
-    struct errand errand;
+    struct scenario scenario;
     attnd_buffer *buffer;
 
     supervisor_start(&supervisor, NULL);
-    ASSERT_OK(errand_open(&errand, supervisor.daemon.socket, 0, &error));
-    ASSERT_OK(errand_run(&errand, &error));
+    ASSERT_OK(scenario_open(&scenario, supervisor.daemon.socket, 0, &error));
+    ASSERT_OK(scenario_run(&scenario, &error));
     ck_assert_int_eq(prlimit(supervisor.daemon.pid, RLIMIT_NOFILE, NULL, &files), 0);
     ck_assert_int_eq(prlimit(supervisor.daemon.pid, RLIMIT_NOFILE, &(struct rlimit){3, files.rlim_max}, NULL),
                      0);
@@ -180,16 +180,16 @@ START_TEST(descriptors_run_out_and_come_back)
     raw_open(&waiting, supervisor.daemon.socket);
     raw_send(&waiting, "hello", "{'version': 1}");
     ASSERT_EVENTUALLY(daemon_has_logged(&supervisor.daemon, "cannot accept"));
-    ASSERT_FAILS(attnd_buffer_new(errand.client, 64, &buffer, &error), ATTND_SYSTEM,
+    ASSERT_FAILS(attnd_buffer_new(scenario.client, 64, &buffer, &error), ATTND_SYSTEM,
                  "no room for more descriptors");
-    ASSERT_OK(errand_run(&errand, &error));
-    errand_verify(&errand);
+    ASSERT_OK(scenario_run(&scenario, &error));
+    scenario_verify(&scenario);
 
     ck_assert_int_eq(prlimit(supervisor.daemon.pid, RLIMIT_NOFILE, &files, NULL), 0);
     ASSERT_OK(raw_receive(&waiting, &error));
-    ASSERT_OK(attnd_buffer_new(errand.client, 64, &buffer, &error));
+    ASSERT_OK(attnd_buffer_new(scenario.client, 64, &buffer, &error));
     raw_close(&waiting);
-    attnd_disconnect(errand.client);
+    attnd_disconnect(scenario.client);
     supervisor_finish(&supervisor);
 }
 END_TEST

@@ -4,18 +4,18 @@
 #include <stdio.h>
 #include <sys/resource.h>
 
-#include "tests/service/errand.h"
+#include "tests/service/scenario.h"
 #include "tests/service/supervisor.h"
 
 static struct supervisor supervisor;
 
-static void expect_recovery(struct errand *errand, attnd_sequence *sequence)
+static void expect_recovery(struct scenario *scenario, attnd_sequence *sequence)
 {
     int64_t length;
 
     ck_assert(supervisor_spawn(&supervisor, NULL));
-    ASSERT_OK(errand_run(errand, &error));
-    errand_verify(errand);
+    ASSERT_OK(scenario_run(scenario, &error));
+    scenario_verify(scenario);
     ASSERT_FAILS(attnd_sequence_length(sequence, 0, &length, &error), ATTND_LOST, "make it again");
 }
 
@@ -26,25 +26,25 @@ static void survive(const char *variable, const char *kernel, attnd_status statu
     attnd_sequence_shape shape = {sizeof shape, ATTND_BF16, 1, 1, 64, 0};
     attnd_error failure = ATTND_ERROR_INIT;
     attnd_sequence *sequence;
-    struct errand errand;
+    struct scenario scenario;
 
     setenv(variable, kernel, true);
     supervisor_start(&supervisor, ARGUMENTS("--hang-timeout", "3"));
     unsetenv(variable);
-    ASSERT_OK(errand_open(&errand, supervisor.daemon.socket, 0, &error));
-    ASSERT_OK(attnd_sequence_new(errand.client, NULL, &shape, &sequence, &error));
-    while (errand_run(&errand, &failure) == ATTND_OK)
-        errand_verify(&errand);
-    errand_verify(&errand);
+    ASSERT_OK(scenario_open(&scenario, supervisor.daemon.socket, 0, &error));
+    ASSERT_OK(attnd_sequence_new(scenario.client, NULL, &shape, &sequence, &error));
+    while (scenario_run(&scenario, &failure) == ATTND_OK)
+        scenario_verify(&scenario);
+    scenario_verify(&scenario);
 
     /* A lane has no request in the socket for the daemon to answer. */
-    ck_assert_msg(failure.status == (errand.reached == WAY_PREPARED ? ATTND_INTERRUPTED : status),
-                  "kernel %s, way %d: %s", kernel, errand.reached, failure.message);
+    ck_assert_msg(failure.status == (scenario.reached == WAY_PREPARED ? ATTND_INTERRUPTED : status),
+                  "kernel %s, way %d: %s", kernel, scenario.reached, failure.message);
     ck_assert_int_eq(daemon_wait(&supervisor.daemon), exit_code);
     ck_assert(daemon_has_logged(&supervisor.daemon, cause));
 
-    expect_recovery(&errand, sequence);
-    attnd_disconnect(errand.client);
+    expect_recovery(&scenario, sequence);
+    attnd_disconnect(scenario.client);
     supervisor_finish(&supervisor);
 }
 
@@ -52,7 +52,7 @@ START_TEST(a_fault_in_any_kind_of_call_is_survived)
 {
     setenv("STANDIN_ROCM", "7.1", true);
 
-    /* The first kernel is the daemon's check of itself, and the rest are one errand's. */
+    /* The first kernel is the daemon's check of itself, and the rest are one scenario's. */
     for (int number = 2; number <= 13; number++) {
         char kernel[16];
 

@@ -7,8 +7,8 @@
 #include "base/cleanup.h"
 #include "base/macros.h"
 #include "os/handle.h"
-#include "tests/service/errand.h"
 #include "tests/service/faults.h"
+#include "tests/service/scenario.h"
 #include "tests/service/supervisor.h"
 #include "tests/support/raw.h"
 
@@ -27,19 +27,19 @@ static bool disarm(void)
     return atomic_exchange(&faults->fail_in, 0) <= 0;
 }
 
-static attnd_status run_everything(struct errand *errand, attnd_error *error)
+static attnd_status run_everything(struct scenario *scenario, attnd_error *error)
 {
     AUTO_FREE void *report = NULL;
     size_t bytes;
 
     atomic_store(&faults->includes_test, true);
 
-    attnd_status status = errand_open(errand, supervisor.daemon.socket, 0, error);
+    attnd_status status = scenario_open(scenario, supervisor.daemon.socket, 0, error);
     if (status == ATTND_OK)
-        status = errand_run(errand, error);
+        status = scenario_run(scenario, error);
     if (status == ATTND_OK)
-        status = attnd_inspect(errand->client, "trace", &report, &bytes, error);
-    attnd_disconnect(errand->client);
+        status = attnd_inspect(scenario->client, "trace", &report, &bytes, error);
+    attnd_disconnect(scenario->client);
     atomic_store(&faults->includes_test, false);
     return status;
 }
@@ -49,7 +49,7 @@ static attnd_status run_everything(struct errand *errand, attnd_error *error)
 static bool survive_fault(int number)
 {
     attnd_error error = ATTND_ERROR_INIT;
-    struct errand errand;
+    struct scenario scenario;
 
     atomic_store(&faults->fail_in, number);
     if (!supervisor_spawn(&supervisor, ARGUMENTS("--user-weight", "root=50", "--cpu-threads", "2"))) {
@@ -60,13 +60,13 @@ static bool survive_fault(int number)
         return true;
     }
 
-    attnd_status status = run_everything(&errand, &error);
+    attnd_status status = run_everything(&scenario, &error);
     bool was_reached = disarm();
     if (status != ATTND_OK && !(was_reached && (status == ATTND_NO_MEMORY || status == ATTND_INTERRUPTED)))
         ck_abort_msg("fault %d: %s: %s", number, attnd_status_name(status), error.message);
-    errand_verify(&errand);
+    scenario_verify(&scenario);
 
-    errand_complete(supervisor.daemon.socket);
+    scenario_complete(supervisor.daemon.socket);
     supervisor_await_rest(&supervisor);
     ck_assert_int_eq(kill(supervisor.daemon.pid, SIGTERM), 0);
     ck_assert_msg(daemon_wait(&supervisor.daemon) == 0, "fault %d: see %s", number, supervisor.daemon.log);
@@ -136,7 +136,7 @@ START_TEST(a_descriptor_that_will_not_close_does_not_hold_up_the_exit)
     raw_connect(&raw, supervisor.daemon.socket);
     send_folders(&raw);
     ASSERT_FAILS(raw_receive(&raw, &error), ATTND_PROTOCOL, "packet");
-    errand_complete(supervisor.daemon.socket);
+    scenario_complete(supervisor.daemon.socket);
     raw_close(&raw);
     daemon_stop(&supervisor.daemon);
 }

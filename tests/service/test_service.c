@@ -6,7 +6,7 @@
 #include <sys/stat.h>
 
 #include "base/macros.h"
-#include "tests/service/errand.h"
+#include "tests/service/scenario.h"
 #include "tests/service/supervisor.h"
 #include "tests/support/raw.h"
 #include "tests/support/sample.h"
@@ -64,7 +64,7 @@ START_TEST(only_a_stale_socket_is_replaced)
     daemon_start(server, NULL);
     ck_assert_int_eq(run_to_exit(server, NULL), 1);
     ck_assert(daemon_has_logged(server, "in use by another daemon"));
-    errand_complete(server->socket);
+    scenario_complete(server->socket);
 
     ck_assert_int_eq(run_to_exit(server, ARGUMENTS("--socket", server->log)), 1);
     ck_assert(daemon_has_logged(server, "exists and is not a socket"));
@@ -72,7 +72,7 @@ START_TEST(only_a_stale_socket_is_replaced)
     daemon_kill(server);
     ck_assert_int_eq(access(server->socket, F_OK), 0);
     daemon_restart(server, NULL);
-    errand_complete(server->socket);
+    scenario_complete(server->socket);
     daemon_stop(server);
 }
 END_TEST
@@ -348,7 +348,7 @@ START_TEST(the_daemon_keeps_to_the_cores_of_its_job)
     CPU_SET((size_t)sched_getcpu(), &job);
     ck_assert_int_eq(sched_setaffinity(0, sizeof job, &job), 0);
     daemon_start(server, NULL);
-    errand_complete(server->socket);
+    scenario_complete(server->socket);
 
     snprintf(path, sizeof path, "/proc/%d/task", server->pid);
     DIR *threads = opendir(path);

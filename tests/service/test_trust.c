@@ -9,7 +9,7 @@
 #include "os/handle.h"
 #include "os/shm.h"
 #include "proto/wire/lane.h"
-#include "tests/service/errand.h"
+#include "tests/service/scenario.h"
 #include "tests/service/supervisor.h"
 #include "tests/support/raw.h"
 #include "tests/support/sample.h"
@@ -27,7 +27,7 @@ static void start(const char *const arguments[])
 
 static void finish(void)
 {
-    errand_complete(supervisor.daemon.socket);
+    scenario_complete(supervisor.daemon.socket);
     attnd_disconnect(client);
     raw_close(&raw);
     supervisor_finish(&supervisor);
@@ -183,7 +183,7 @@ START_TEST(a_lane_may_hold_anything)
     pid_t meddler = meddler_start(scribble_on_lane, lane);
     while (status_number(client, "devices.0.requests") < 100)
         ASSERT_OK(raw_call(&raw, &error, "wake", "{'handle': %llu}", prepared));
-    errand_complete(supervisor.daemon.socket);
+    scenario_complete(supervisor.daemon.socket);
     ASSERT_OK(raw_call(&raw, &error, "free", "{'handle': %llu}", prepared));
     meddler_stop(meddler);
     finish();
@@ -269,7 +269,7 @@ START_TEST(sockets_that_linger_hold_nobody_up)
         send_lingering_socket(&passing, false);
         ASSERT_OK(attnd_queue_sync(client, NULL, &error));
     }
-    errand_complete(supervisor.daemon.socket);
+    scenario_complete(supervisor.daemon.socket);
 
     /* Two connections are open, with two descriptors each. A descriptor whose close is under way has already
      * left the table. */

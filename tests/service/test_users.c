@@ -4,8 +4,8 @@
 
 #include "base/cleanup.h"
 #include "base/macros.h"
-#include "tests/service/errand.h"
 #include "tests/service/faults.h"
+#include "tests/service/scenario.h"
 #include "tests/service/supervisor.h"
 #include "tests/support/raw.h"
 #include "tests/support/sample.h"
@@ -32,7 +32,7 @@ static void as_user(uid_t uid, void (*act)(void))
 
 static void work(void)
 {
-    errand_complete(supervisor.daemon.socket);
+    scenario_complete(supervisor.daemon.socket);
 }
 
 static void stall_the_closer(void)

@@ -126,7 +126,7 @@ attnd_status pool_take_zeroed(struct pool *pool, uint64_t bytes, struct block **
     stream_zero(&stream, (*block)->memory.address, bytes);
     stream_record(&stream, pool->zeroed);
     if (stream.status != ATTND_OK) {
-        /* With no event to wait for, the block's next user could be zeroed in mid-flight. */
+        /* With no event to wait for, the block's next user could be zeroed while its kernels run. */
         finish_zeroing(pool);
         pool_give(pool, TAKE(*block));
         return stream.status;
