@@ -1,5 +1,6 @@
 #include "daemon/device/gpu/stage.h"
 
+#include <assert.h>
 #include <stdlib.h>
 
 #include "base/strided.h"
@@ -88,6 +89,7 @@ static void move(const struct copy *copy, uint64_t first, uint64_t bytes)
         .rank = copy->rank,
     };
 
+    assert(copy->rank > 0);
     for (unsigned axis = 0; axis < copy->rank; axis++)
         strided.axes[axis] =
             (struct strided_axis){(int64_t)copy->shape[axis], copy->dst_step[axis], copy->src_step[axis]};
