@@ -84,8 +84,14 @@ attnd_status attnd_connect(const attnd_options *options, attnd_client **client, 
 
     attnd_status status = client_configure(made, options, error);
     if (status == ATTND_OK) {
+        /* Past a quota, the daemon waits only briefly for hello, and a busy machine can make it late. */
+        unsigned attempts = made->hello.reports_only ? 10 : 1;
+
         pthread_mutex_lock(&made->lock);
-        status = client_leave(made, connection_ensure(made, error));
+        do
+            status = connection_ensure(made, error);
+        while (status == ATTND_QUOTA && --attempts > 0);
+        status = client_leave(made, status);
     }
     if (status == ATTND_OK)
         *client = made;

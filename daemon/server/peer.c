@@ -9,7 +9,9 @@
 /* The id of a reply that answers no request in particular. */
 #define NO_REQUEST 0
 
-#define HELLO_TIMEOUT_MS 2000
+/* Short, so that a connection past the quota is still refused promptly. A reader that misses it tries again.
+ */
+#define HELLO_TIMEOUT_MS 20
 
 static void send_failure(struct server *server, os_socket fd, uint32_t id, const attnd_error *error)
 {
@@ -256,13 +258,21 @@ attnd_status peer_resolve(struct resolver *resolver, const char *field, enum han
     return ATTND_OK;
 }
 
+static void log_refusal(os_pid pid, os_user uid, const attnd_error *error)
+{
+    log_line(LOG_WARNING, "refusing pid %d of user %u: %s", pid, uid, error->message);
+}
+
 attnd_status peer_leave_reserve(struct peer *peer, attnd_error *error)
 {
     struct charge connection = {0};
 
     if (peer->connection.account == peer->user->account)
         return ATTND_OK;
-    TRY(charge_add(&connection, peer->user->account, RESOURCE_CONNECTIONS, 1, error));
+    if (charge_add(&connection, peer->user->account, RESOURCE_CONNECTIONS, 1, error) != ATTND_OK) {
+        log_refusal(peer->label.pid, peer->label.uid, error);
+        return error->status;
+    }
     charge_repay(&peer->connection);
     peer->connection = connection;
     return ATTND_OK;
@@ -273,8 +283,13 @@ static void on_hello_timeout(uv_timer_t *timer)
     struct peer *peer = timer->data;
     attnd_error error = ATTND_ERROR_INIT;
 
-    if (!peer->reports_only && peer_leave_reserve(peer, &error) != ATTND_OK)
-        peer_drop(peer, &error);
+    /* The hello may be waiting, if it was the daemon that was late. */
+    if (!peer->first_queue)
+        peer_read(peer);
+    if (!peer->is_closed && !peer->reports_only && peer_leave_reserve(peer, &error) != ATTND_OK) {
+        send_failure(peer->server, peer->fd, NO_REQUEST, &error);
+        peer_close(peer);
+    }
 }
 
 static void on_process_ended(uv_poll_t *poll, int status, int events)
@@ -334,7 +349,7 @@ void peer_admit(struct server *server, struct user *user, const struct accepted 
         };
     if ((peer ? peer_start(peer, accepted, &error) : error_no_memory(&error)) == ATTND_OK)
         return;
-    log_line(LOG_WARNING, "refusing pid %d of user %u: %s", accepted->pid, accepted->uid, error.message);
+    log_refusal(accepted->pid, accepted->uid, &error);
     send_failure(server, accepted->fd, NO_REQUEST, &error);
     hang_up(user, accepted->fd);
     free(peer);
