@@ -80,7 +80,7 @@ class Pass:
 
 
 def estimate_launch(build: Path, chip: Chip, launch: Launch) -> Estimate:
-    kernels = kernels_in(build / f"kernels/gpu/embed/{launch.module}.{chip.name}.hsaco")
+    kernels = kernels_in(build / f"kernels/gpu/embed/{launch.module}.{chip.code_target}.hsaco")
     kernel = next(kernel for kernel in kernels if kernel.name == launch.kernel)
     turns = usual_turns(kernel.instructions(), chip, launch.threads)
     if not turns or not all(turns):

@@ -347,6 +347,8 @@ START_TEST(changing_tables_lead_nowhere_else)
     };
     struct noise noise = {0};
 
+    /* Any NaN then comes from memory that the op should not have read. */
+    trial->tables_checked = true;
     fill(trial->op.v, 3);
     poison_scratch(ATTND_BF16);
     for (int run = 0; run < 20; run++) {

@@ -82,6 +82,7 @@ void trial_prepare(struct trial *trial, struct device *device)
         ck_abort_msg("%s", error.message);
     ck_assert(!shape.is_empty);
     lower_op(&op, &shape, &trial->work.job, trial->work.extents, NULL);
+    trial->work.job.tables_checked = trial->tables_checked;
     work_init(&trial->work, op.args.profile);
     ck_assert_msg(device->ops->prepare(device, &trial->work, &error) == ATTND_OK, "%s", error.message);
 }

@@ -10,6 +10,7 @@ struct trial {
     attnd_op op;
     attnd_tensor tensors[OP_MAX_TENSORS];
     unsigned tensor_count;
+    bool tables_checked; /* claimed in the job, so that wrong tables give no NaN */
     struct work work;
 };
 
