@@ -95,7 +95,7 @@ static void lower_stats(struct lowering *l, struct row_stats *views, const attnd
     views->sum.address += (uint64_t)to_sum;
 }
 
-/* stats says all that lse does and more, so it wins. */
+/* stats is more precise than lse, so it is used if both are given. */
 static void lower_given_stats(struct lowering *l, struct row_stats *views, const attnd_tensor *lse,
                               const attnd_tensor *stats)
 {

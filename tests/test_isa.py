@@ -94,12 +94,12 @@ class Loops(unittest.TestCase):
 
         self.check_each(check)
 
-    def test_all_of_a_turns_products_run_while_a_load_is_in_flight(self):
+    def test_all_of_an_iterations_products_run_while_a_load_is_in_flight(self):
         def check(estimate):
-            for turn in estimate.turns:
-                products = sum(i.kind is Kind.MATRIX for i in turn)
-                for place in (place for place, i in enumerate(turn) if i.is_wide_load):
-                    onward = turn[place + 1 :] + turn[:place]
+            for iteration in estimate.iterations:
+                products = sum(i.kind is Kind.MATRIX for i in iteration)
+                for place in (place for place, i in enumerate(iteration) if i.is_wide_load):
+                    onward = iteration[place + 1 :] + iteration[:place]
                     wait = next(n for n, i in enumerate(onward) if "vmcnt" in i.operands)
                     self.assertEqual(sum(i.kind is Kind.MATRIX for i in onward[:wait]), products)
 
@@ -116,12 +116,12 @@ class Loops(unittest.TestCase):
 
         self.check_each(check, ["forward"])
 
-    def test_a_usual_turn_masks_nothing(self):
+    def test_a_usual_iteration_masks_nothing(self):
         """A mask takes a comparison for each score, and a score takes one exponential."""
 
         def check(estimate):
             comparisons = sum(i.opcode.startswith("v_cmp") for i in estimate.instructions) / len(
-                estimate.turns
+                estimate.iterations
             )
             self.assertLess(comparisons, estimate.count(Kind.TRANSCENDENTAL) / 4)
 

@@ -3,7 +3,7 @@
  *
  * A job runs as a few passes, one after another. A pass is a number of units, which write disjoint memory and
  * so may run in any order on any threads. A unit is a number of short steps, and between two steps all of its
- * state is in its task memory: it can be put aside there, and taken up by another thread. */
+ * state is in one piece of memory, so it can be paused, and resumed by another thread. */
 #pragma once
 
 #include <stddef.h>
@@ -28,7 +28,7 @@ enum cpu_pass_kind {
     PASS_KINDS,
 };
 
-/* Blocks are sized so that a task stays in the level 2 cache. A row is one query of one head. */
+/* Blocks are sized so that a unit's state stays in the level 2 cache. A row is one query of one head. */
 #define CPU_MAX_DIM 576
 #define CPU_BLOCK_ALIGN 32 /* blocks are multiples of this, and dims are rounded up to it */
 #define CPU_BLOCK_ROWS 512
@@ -39,7 +39,7 @@ enum cpu_pass_kind {
 #define CPU_MASKED_TILE_ROWS 64 /* in its place under a mask, so that tiles do not straddle its blocks */
 #define CPU_APPEND_ROWS 16
 #define CPU_COPY_ELEMENTS (32 << 10)
-#define CPU_TASK_BYTES (2848 << 10)
+#define CPU_STATE_BYTES (2848 << 10)
 
 /* A split's result for one row: these two, then dim_v values that are not yet divided by the sum. */
 enum {
@@ -90,14 +90,14 @@ struct cpu_tiling {
     char *scratch;
 };
 
-/* `task` is at least CPU_TASK_BYTES, aligned to a cache line. It holds what earlier units left, other
+/* `state` is at least CPU_STATE_BYTES, aligned to a cache line. It holds what earlier units left, other
  * clients' among them, and none of that may reach an output. */
 struct cpu_pass {
     /* Returns the number of steps. A pass whose units are short does all in here, and needs neither step nor
      * end. */
-    int64_t (*begin)(const struct cpu_tiling *tiling, void *task, int64_t unit);
-    void (*step)(void *task, int64_t step);
-    void (*end)(void *task);
+    int64_t (*begin)(const struct cpu_tiling *tiling, void *state, int64_t unit);
+    void (*step)(void *state, int64_t step);
+    void (*end)(void *state);
 };
 
 struct cpu_kernels {

@@ -22,7 +22,7 @@ foreach name, flags : cpu_builds
     'simd/kernels.c',
     c_args: flags + ['-DCPU_KERNELS=cpu_kernels_' + name, '-ffp-contract=fast'],
     include_directories: root,
-    # Without optimisation nothing stays in a register, and every test that computes would crawl.
+    # Without optimisation nothing stays in a register, and every test that computes would be slow.
     override_options: ['optimization=2'],
   )
 endforeach

@@ -44,7 +44,7 @@ struct planner {
     int64_t rows;    /* that read one KV head of one sequence */
     double kv_heads; /* of all sequences together */
     double keys;     /* that a row sees, on average */
-    double row_ns;   /* to take one row past one key in the forward pass */
+    double row_ns;   /* for one row and one key in the forward pass */
     double key_ns;   /* to fetch and pack one key and its value */
 };
 
@@ -260,7 +260,7 @@ static bool plan_head_gradient(struct planner *planner, double ns)
                MAX(mean_length(job, &job->q_offsets, job->total_q, job->seq_q), 1);
     if (bytes > HEAD_GRADIENT_MAX_BYTES || idle > planner->kv_heads / 2)
         return false;
-    planner->plan->task_bytes += (size_t)bytes;
+    planner->plan->state_bytes += (size_t)bytes;
     plan_add(planner, PASS_HEAD_GRADIENT, units, 3 * ns);
     return true;
 }
@@ -329,7 +329,7 @@ attnd_status cpu_plan_make(struct cpu_plan *plan, const struct job *job, const s
                          "the op is too large for the CPU to finish; send it in parts");
 
     *plan = (struct cpu_plan){
-        .kernels = isa->floats.kernels, .tiling = {.job = job}, .task_bytes = CPU_TASK_BYTES};
+        .kernels = isa->floats.kernels, .tiling = {.job = job}, .state_bytes = CPU_STATE_BYTES};
     switch ((enum job_kind)job->kind) {
     case JOB_FORWARD:
     case JOB_BACKWARD:

@@ -15,7 +15,7 @@ struct cpu_planned_pass {
 struct cpu_plan {
     const struct cpu_kernels *kernels;
     struct cpu_tiling tiling; /* whoever runs the plan sets `scratch` */
-    size_t scratch_bytes, task_bytes;
+    size_t scratch_bytes, state_bytes;
     unsigned pass_count;
     struct cpu_planned_pass passes[CPU_MAX_PASSES];
     uint64_t cost_ns; /* roughly, on all the threads that it can use */

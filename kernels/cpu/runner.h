@@ -2,7 +2,7 @@
  * team while it runs.
  *
  * Threads claim units from a shared counter. At a deadline each stops after its current step and leaves its
- * task with the run, so a pause wastes no work, keeps no thread waiting and changes no bit. */
+ * unit with the run, so a pause wastes no work, keeps no thread waiting and changes no bit. */
 #pragma once
 
 #include <stdatomic.h>
@@ -16,14 +16,14 @@ struct cpu_run {
     struct cpu_plan plan;
     unsigned pass;
     _Atomic int64_t next_unit;
-    struct list paused; /* tasks that stopped within a unit */
+    struct list paused; /* units that are not finished */
 };
 
 struct cpu_runner {
     unsigned threads;
     struct team *team;
     struct scratch_pool scratch;
-    struct task **tasks; /* one for each thread during a pass, else NULL */
+    struct cpu_unit **units; /* one for each thread during a pass, else NULL */
 };
 
 /* `threads` may be 0: one for each core that this process may use. */

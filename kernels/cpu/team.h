@@ -1,6 +1,6 @@
 /* A team of threads that help their owner through one call at a time.
  *
- * This is not OpenMP, whose parallel region waits for every thread to turn up and then leaves them spinning
+ * This is not OpenMP, whose parallel region waits for every thread to arrive and then leaves them spinning
  * for milliseconds. A daemon shares its cores with its clients: here a helper that comes late is not waited
  * for, and one with nothing to do soon sleeps. Helpers start when they are first needed. */
 #pragma once

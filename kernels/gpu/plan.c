@@ -35,7 +35,7 @@ attnd_status gpu_plan_job(const struct gpu_target *target, const struct job *job
     if (choose_method(target, job, job->features, plan))
         return ATTND_OK;
 
-    /* Blames the feature whose removal, with those below it, lets a method take the job. */
+    /* Names the feature whose removal, with those below it, lets a method take the job. */
     for (uint32_t rest = job->features; rest; rest &= rest - 1)
         if (choose_method(target, job, rest & (rest - 1), plan))
             return error_set(error, ATTND_UNSUPPORTED, "%s: the GPU's kernels do not implement it",

@@ -1,4 +1,4 @@
-/* The checks that validation is made of. Each blames a field in a sentence. Any thread. */
+/* The checks that validation is made of. Each error names the field at fault. Any thread. */
 #pragma once
 
 #include "proto/op/axes.h"

@@ -12,12 +12,13 @@
 #define BLOCK_STEP 64
 #define BLOCK_DEFAULT 128
 
-/* What the steps of one validation hand on. */
+/* The state of one validation. */
 struct validation {
     const attnd_op *op;
     struct op_shape *shape;
     attnd_error *error;
-    struct operand q, k, v; /* in an append, q is k_new; with the daemon's sequences, k and v are made up */
+    struct operand q, k,
+        v; /* in an append, q is k_new; with the daemon's sequences, k and v describe those */
 };
 
 static attnd_status check_tensors(const struct op *op, attnd_error *error)
@@ -54,7 +55,7 @@ static attnd_status check_numbers(const attnd_op *op, attnd_error *error)
 }
 
 /* Fields that make sense only with, or only without, another. */
-static attnd_status check_company(const attnd_op *op, attnd_error *error)
+static attnd_status check_combinations(const attnd_op *op, attnd_error *error)
 {
     bool cached = op->kind == ATTND_FORWARD || op->kind == ATTND_APPEND;
     const struct {
@@ -563,7 +564,7 @@ attnd_status op_validate(const struct op *op, struct op_shape *shape, attnd_erro
     *shape = (struct op_shape){0};
     TRY(check_tensors(op, error));
     TRY(check_numbers(&op->args, error));
-    TRY(check_company(&op->args, error));
+    TRY(check_combinations(&op->args, error));
     TRY(check_kind[op->args.kind](&validation));
     shape->is_empty |= shape->batch == 0;
     return ATTND_OK;

@@ -1,4 +1,4 @@
-"""A kernel's cycles for one turn of its main loop, and from those the matrix share of a pass."""
+"""A kernel's cycles for one iteration of its main loop, and from those the matrix share of a pass."""
 
 import collections
 import dataclasses
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from .chip import Chip
 from .listing import Instruction, Kernel, Kind, kernels_in
-from .loop import usual_turns
+from .loop import usual_iterations
 from .survey import Job, Launch, launches_of
 
 
@@ -17,7 +17,7 @@ class Estimate:
     chip: Chip
     kernel: Kernel
     launch: Launch
-    turns: list[list[Instruction]]
+    iterations: list[list[Instruction]]
 
     @property
     def waves(self) -> float:
@@ -25,25 +25,27 @@ class Estimate:
 
     @property
     def instructions(self) -> list[Instruction]:
-        return [instruction for turn in self.turns for instruction in turn]
+        return [instruction for iteration in self.iterations for instruction in iteration]
 
     def count(self, kind: Kind) -> float:
-        return sum(instruction.kind is kind for instruction in self.instructions) / len(self.turns)
+        return sum(instruction.kind is kind for instruction in self.instructions) / len(self.iterations)
 
     def opcodes(self) -> dict[str, float]:
         counts = collections.Counter(instruction.opcode for instruction in self.instructions)
-        return {opcode: count / len(self.turns) for opcode, count in counts.most_common()}
+        return {opcode: count / len(self.iterations) for opcode, count in counts.most_common()}
 
     @property
     def matrix_cycles(self) -> float:
         return sum(i.alu_cycles(self.chip) for i in self.instructions if i.kind is Kind.MATRIX) / len(
-            self.turns
+            self.iterations
         )
 
     @property
     def alu_cycles(self) -> float:
         """Matrix and other vector instructions, with no overlap."""
-        return sum(instruction.alu_cycles(self.chip) for instruction in self.instructions) / len(self.turns)
+        return sum(instruction.alu_cycles(self.chip) for instruction in self.instructions) / len(
+            self.iterations
+        )
 
     @property
     def lds_cycles(self) -> float:
@@ -56,7 +58,7 @@ class Estimate:
                     instruction.kind is Kind.LDS_WRITE, instruction.lds_parts[1]
                 )
             total += cycles
-        return total / len(self.turns) * self.chip.simds_on_lds
+        return total / len(self.iterations) * self.chip.simds_on_lds
 
     @property
     def busy_share(self) -> float:
@@ -82,10 +84,10 @@ class Pass:
 def estimate_launch(build: Path, chip: Chip, launch: Launch) -> Estimate:
     kernels = kernels_in(build / f"kernels/gpu/embed/{launch.module}.{chip.code_target}.hsaco")
     kernel = next(kernel for kernel in kernels if kernel.name == launch.kernel)
-    turns = usual_turns(kernel.instructions(), chip, launch.threads)
-    if not turns or not all(turns):
+    iterations = usual_iterations(kernel.instructions(), chip, launch.threads)
+    if not iterations or not all(iterations):
         raise LookupError(f"{launch.module} on {chip.name}: found no main loop")
-    return Estimate(chip, kernel, launch, turns)
+    return Estimate(chip, kernel, launch, iterations)
 
 
 def passes_of(build: Path, chip: Chip, job: Job) -> list[Pass]:

@@ -1,8 +1,8 @@
-"""Finds the instructions that a wave executes in a usual turn of a kernel's main loop.
+"""Finds the instructions that a wave executes in a usual iteration of a kernel's main loop.
 
-The main loop is the smallest that holds the most matrix instructions. Its usual turn is the cheapest way
-round that does all the work: as many matrix instructions, barriers, 128-bit loads and LDS writes as any way
-round that is open to the wave. That leaves out the blocks for edges and for rescaling.
+The main loop is the smallest that holds the most matrix instructions. Its usual iteration is the cheapest
+path through it that does all the work: as many matrix instructions, barriers, 128-bit loads and LDS writes as
+any path that is open to the wave. That leaves out the blocks for edges and for rescaling.
 """
 
 import dataclasses
@@ -121,7 +121,7 @@ def block_merit(block: Block, chip: Chip) -> Merit:
     )
 
 
-def best_turn(head: Block, at_head: Known, merits: dict[Block, Merit]) -> list[Instruction]:
+def best_iteration(head: Block, at_head: Known, merits: dict[Block, Merit]) -> list[Instruction]:
     @functools.cache
     def from_block(block: Block, before: frozenset[tuple[str, int]]) -> Way | None:
         options = list[Way]()
@@ -138,20 +138,20 @@ def best_turn(head: Block, at_head: Known, merits: dict[Block, Merit]) -> list[I
         return tuple(map(operator.add, merit, merits[block])), block.instructions + instructions
 
     walking = set[Block]()
-    turn = from_block(head, frozenset((at_head | {"exec": ONES}).items()))
-    return turn[1] if turn else []
+    iteration = from_block(head, frozenset((at_head | {"exec": ONES}).items()))
+    return iteration[1] if iteration else []
 
 
-def usual_turn(start: Block, chip: Chip, thread: int) -> list[Instruction]:
+def usual_iteration(start: Block, chip: Chip, thread: int) -> list[Instruction]:
     """The compiler may give waves with different roles each a copy of the loop."""
     states = known_on_arrival(start, thread)
     if not (found := find_main_loop(set(states))):
         return []
     head, loop = found
-    return best_turn(head, states[head], {block: block_merit(block, chip) for block in loop})
+    return best_iteration(head, states[head], {block: block_merit(block, chip) for block in loop})
 
 
-def usual_turns(instructions: list[Instruction], chip: Chip, threads: int) -> list[list[Instruction]]:
+def usual_iterations(instructions: list[Instruction], chip: Chip, threads: int) -> list[list[Instruction]]:
     """One for each wave of a block. It is empty if no loop holds a matrix instruction."""
     start = split_blocks(instructions)[0]
-    return [usual_turn(start, chip, thread) for thread in range(0, threads, chip.wave_lanes)]
+    return [usual_iteration(start, chip, thread) for thread in range(0, threads, chip.wave_lanes)]

@@ -57,7 +57,7 @@ START_TEST(scores_far_below_fp16)
 }
 END_TEST
 
-/* The maximum leaps in a late tile, and everything before must then count for nothing. */
+/* The maximum rises sharply in a late tile, and everything before must then have a weight of 0. */
 START_TEST(one_huge_score_takes_the_row)
 {
     struct scene scene = {SCENE(dtype_of(_i), 1, 1, 1, queries_of(_i), 200, 64), .stats = true,
@@ -77,7 +77,7 @@ START_TEST(one_huge_score_takes_the_row)
 }
 END_TEST
 
-/* A kernel that rescales only when the maximum has moved far must still follow one that creeps. */
+/* A kernel that rescales only when the maximum has moved far must still follow one that rises slowly. */
 START_TEST(maximum_rises_with_every_key)
 {
     struct scene scene = {SCENE(dtype_of(_i), 1, 1, 1, queries_of(_i), 256, 64), .backward = true};
@@ -133,7 +133,7 @@ START_TEST(lowest_bias_over_whole_tiles)
 }
 END_TEST
 
-/* Left padding. In float64 too, a bias of -3e38 swallows the scores and leaves every key equal. */
+/* Left padding. In float64 too, a bias of -3e38 absorbs the scores and leaves every key equal. */
 START_TEST(lowest_bias_over_whole_rows)
 {
     attnd_dtype bias = _i < VARIANTS ? dtype_of(_i) : ATTND_FP32;

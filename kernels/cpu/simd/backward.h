@@ -21,8 +21,8 @@ struct backward {
     float dq_sums[]; /* of a block of rows, or with the plan's extra bytes of a KV head's */
 };
 
-_Static_assert(sizeof(struct backward) + CPU_BLOCK_ROW_ELEMENTS * sizeof(float) <= CPU_TASK_BYTES,
-               "a task holds the backward pass");
+_Static_assert(sizeof(struct backward) + CPU_BLOCK_ROW_ELEMENTS * sizeof(float) <= CPU_STATE_BYTES,
+               "a unit's state holds the backward pass");
 
 static struct matrix matrix_zeroed(float *floats, int rows, int64_t columns)
 {
@@ -32,9 +32,9 @@ static struct matrix matrix_zeroed(float *floats, int rows, int64_t columns)
     return matrix;
 }
 
-static struct backward *backward_start(void *task, const struct cpu_tiling *tiling)
+static struct backward *backward_start(void *state, const struct cpu_tiling *tiling)
 {
-    struct backward *backward = task;
+    struct backward *backward = state;
 
     backward->tiling = tiling;
     gradient_start(&backward->gradient, tiling->job);
@@ -75,19 +75,19 @@ static void dq_pack_keys(struct backward *backward)
 static void dq_add(struct backward *backward, const struct tile *tile)
 {
     struct gradient *gradient = &backward->gradient;
-    struct lines lines = gradient_tile_lines(gradient, tile, gradient->changes);
-    struct operand changes = WORD_VALUES == 1
-                                 ? operand_of_floats((struct matrix){gradient->changes, SCORE_STRIDE})
+    struct lines lines = gradient_tile_lines(gradient, tile, gradient->dscores);
+    struct operand dscores = WORD_VALUES == 1
+                                 ? operand_of_floats((struct matrix){gradient->dscores, SCORE_STRIDE})
                                  : pack_left(backward->left_words, lines, gradient->terms);
 
-    multiply(matrix_from(backward->dq, tile->rows.begin, 0), changes,
+    multiply(matrix_from(backward->dq, tile->rows.begin, 0), dscores,
              operand_right_from(backward->k, tile->column, 0),
              (struct product){lines.count, (int)gradient->job->dim, lines.length, true});
 }
 
-static void dq_write(void *task)
+static void dq_write(void *state)
 {
-    const struct backward *backward = task;
+    const struct backward *backward = state;
     const struct gradient *gradient = &backward->gradient;
     const struct job *job = gradient->job;
 
@@ -133,16 +133,16 @@ static void dkv_add(struct backward *backward, bool with_dq)
     while (tiles_remain(&tiles)) {
         struct tile tile = gradient_take_tile(gradient, &tiles, GRADIENT_OF_DOTS);
 
-        dkv_add_product(backward, backward->dk, &tile, gradient->changes, gradient_q(gradient));
+        dkv_add_product(backward, backward->dk, &tile, gradient->dscores, gradient_q(gradient));
         dkv_add_product(backward, backward->dv, &tile, gradient->weights, gradient_dout(gradient));
         if (with_dq)
             dq_add(backward, &tile);
     }
 }
 
-static void dkv_write(void *task)
+static void dkv_write(void *state)
 {
-    const struct backward *backward = task;
+    const struct backward *backward = state;
     const struct job *job = backward->gradient.job;
     const struct span *span = &backward->gradient.span;
     struct range keys = backward->gradient.keys.keys;
@@ -157,9 +157,9 @@ static void dkv_write(void *task)
     }
 }
 
-static int64_t query_gradient_begin(const struct cpu_tiling *tiling, void *task, int64_t unit)
+static int64_t query_gradient_begin(const struct cpu_tiling *tiling, void *state, int64_t unit)
 {
-    struct backward *backward = backward_start(task, tiling);
+    struct backward *backward = backward_start(state, tiling);
     struct gradient *gradient = &backward->gradient;
 
     backward->kv_head = row_block_of_unit(&gradient->rows, &gradient->span, tiling, unit);
@@ -170,9 +170,9 @@ static int64_t query_gradient_begin(const struct cpu_tiling *tiling, void *task,
            DIV_UP(gradient->rows.count, tiling->tile_rows);
 }
 
-static void query_gradient_step(void *task, int64_t step)
+static void query_gradient_step(void *state, int64_t step)
 {
-    struct backward *backward = task;
+    struct backward *backward = state;
     struct gradient *gradient = &backward->gradient;
     const struct cpu_tiling *tiling = backward->tiling;
     struct range all = {0, gradient->rows.count};
@@ -191,9 +191,9 @@ static void query_gradient_step(void *task, int64_t step)
     }
 }
 
-static int64_t key_gradient_begin(const struct cpu_tiling *tiling, void *task, int64_t unit)
+static int64_t key_gradient_begin(const struct cpu_tiling *tiling, void *state, int64_t unit)
 {
-    struct backward *backward = backward_start(task, tiling);
+    struct backward *backward = backward_start(state, tiling);
     const struct gradient *gradient = &backward->gradient;
 
     dkv_start(backward, backward_select_head(backward, unit));
@@ -203,9 +203,9 @@ static int64_t key_gradient_begin(const struct cpu_tiling *tiling, void *task, i
     return backward_row_tiles(backward, backward->others);
 }
 
-static void key_gradient_step(void *task, int64_t step)
+static void key_gradient_step(void *state, int64_t step)
 {
-    struct backward *backward = task;
+    struct backward *backward = state;
 
     backward_select_rows(backward, backward->others, step);
     dkv_add(backward, false);
@@ -223,17 +223,17 @@ static int64_t head_gradient_blocks(const struct backward *backward)
     return MAX(DIV_UP(backward->gradient.span.keys, backward->tiling->block_keys), 1);
 }
 
-static int64_t head_gradient_begin(const struct cpu_tiling *tiling, void *task, int64_t unit)
+static int64_t head_gradient_begin(const struct cpu_tiling *tiling, void *state, int64_t unit)
 {
-    struct backward *backward = backward_start(task, tiling);
+    struct backward *backward = backward_start(state, tiling);
 
     backward_select_head(backward, unit);
     return head_gradient_tiles(backward) * head_gradient_blocks(backward);
 }
 
-static void head_gradient_step(void *task, int64_t step)
+static void head_gradient_step(void *state, int64_t step)
 {
-    struct backward *backward = task;
+    struct backward *backward = state;
     const struct gradient *gradient = &backward->gradient;
     int64_t tiles = head_gradient_tiles(backward), index = step % tiles, block = step / tiles;
 

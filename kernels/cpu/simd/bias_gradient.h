@@ -12,11 +12,11 @@ struct bias_gradient {
     CACHE_ALIGNED float sums[CPU_TILE_ROWS][CPU_BLOCK_KEYS];
 };
 
-_Static_assert(sizeof(struct bias_gradient) <= CPU_TASK_BYTES, "a task holds the bias's gradient");
+_Static_assert(sizeof(struct bias_gradient) <= CPU_STATE_BYTES, "a unit's state holds the bias's gradient");
 
-static int64_t bias_gradient_begin(const struct cpu_tiling *tiling, void *task, int64_t unit)
+static int64_t bias_gradient_begin(const struct cpu_tiling *tiling, void *state, int64_t unit)
 {
-    struct bias_gradient *bias = task;
+    struct bias_gradient *bias = state;
     int64_t steps = 1;
 
     gradient_start(&bias->gradient, tiling->job);
@@ -32,19 +32,19 @@ static int64_t bias_gradient_begin(const struct cpu_tiling *tiling, void *task, 
 
 static void bias_gradient_add(struct bias_gradient *bias, const struct tile *tile)
 {
-    struct lines changes = gradient_tile_lines(&bias->gradient, tile, bias->gradient.changes);
+    struct lines dscores = gradient_tile_lines(&bias->gradient, tile, bias->gradient.dscores);
 
-    for (int row = 0; row < changes.count; row++) {
+    for (int row = 0; row < dscores.count; row++) {
         float *sums = bias->sums[bias->axes[BIAS_ROW].summed ? 0 : row] + tile->column;
 
-        for (int i = 0; i < changes.length; i += LANES)
-            vec_store(sums + i, vec_load(sums + i) + lines_load(changes, row, i));
+        for (int i = 0; i < dscores.length; i += LANES)
+            vec_store(sums + i, vec_load(sums + i) + lines_load(dscores, row, i));
     }
 }
 
-static void bias_gradient_step(void *task, int64_t step)
+static void bias_gradient_step(void *state, int64_t step)
 {
-    struct bias_gradient *bias = task;
+    struct bias_gradient *bias = state;
     struct gradient *gradient = &bias->gradient;
     int64_t at[BIAS_AXES];
 
@@ -71,9 +71,9 @@ static void bias_gradient_step(void *task, int64_t step)
     }
 }
 
-static void bias_gradient_end(void *task)
+static void bias_gradient_end(void *state)
 {
-    struct bias_gradient *bias = task;
+    struct bias_gradient *bias = state;
     const struct job *job = bias->gradient.job;
     struct range all_queries = {0, bias->axes[BIAS_ROW].summed ? 1 : (int32_t)job->seq_q};
     struct range queries = range_block(all_queries, CPU_TILE_ROWS, bias->block[BIAS_ROW]);

@@ -1,5 +1,5 @@
-/* The forward pass. A unit packs its rows of Q once. It then packs each block of K and V in turn, and takes
- * the rows past it a tile at a time: dot products, softmax, weighted sums. */
+/* The forward pass. A unit packs its rows of Q once. It then packs each block of K and V in turn, and
+ * computes its rows against that block a tile at a time: dot products, softmax, weighted sums. */
 #pragma once
 
 #include "kernels/cpu/simd/decode.h"
@@ -8,7 +8,7 @@
 #include "kernels/cpu/simd/softmax.h"
 
 #if defined(__AMX_BF16__)
-#include "kernels/cpu/simd/sweep.h"
+#include "kernels/cpu/simd/fused.h"
 #endif
 
 /* Where a mask hides different keys from different rows, tiles are this short, so that they follow its edges
@@ -38,7 +38,7 @@ struct forward {
     float values[CPU_BLOCK_ROW_ELEMENTS];
 };
 
-_Static_assert(sizeof(struct forward) <= CPU_TASK_BYTES, "a task holds the forward pass");
+_Static_assert(sizeof(struct forward) <= CPU_STATE_BYTES, "a unit's state holds the forward pass");
 
 static float *partial_at(const struct cpu_tiling *tiling, int64_t rows_unit, int64_t split, int row)
 {
@@ -72,9 +72,9 @@ static void forward_select_keys(struct forward *forward, int64_t index)
                      visible_take_keys(forward->tiling, &forward->span, &forward->rows, &forward->keys));
 }
 
-static int64_t forward_begin(const struct cpu_tiling *tiling, void *task, int64_t unit)
+static int64_t forward_begin(const struct cpu_tiling *tiling, void *state, int64_t unit)
 {
-    struct forward *forward = task;
+    struct forward *forward = state;
     int64_t split = index_take(&unit, tiling->splits);
 
     forward->tiling = tiling;
@@ -145,7 +145,7 @@ static struct operand forward_weigh(struct forward *forward, struct tile tile, s
 
     scores_prefetch_mask(job, &forward->span, &tile, forward->rows.rows + tile.rows.begin);
 #if defined(__AMX_BF16__)
-    if (sweep_tile(&forward->softmax, job, &forward->span, forward->rows.rows + tile.rows.begin, tile, q, k,
+    if (fused_tile(&forward->softmax, job, &forward->span, forward->rows.rows + tile.rows.begin, tile, q, k,
                    weights, &forward->lookahead))
         return weights;
 #endif
@@ -199,9 +199,9 @@ static void forward_rows(struct forward *forward, struct range rows, struct rang
     }
 }
 
-static void forward_step(void *task, int64_t step)
+static void forward_step(void *state, int64_t step)
 {
-    struct forward *forward = task;
+    struct forward *forward = state;
     int64_t part = step % forward->steps_per_block, index = step / forward->steps_per_block;
     const struct key_block *block = &forward->blocks[index % 2], *next = &forward->blocks[(index + 1) % 2];
 
@@ -249,9 +249,9 @@ static void forward_write_partials(const struct forward *forward)
     }
 }
 
-static void forward_end(void *task)
+static void forward_end(void *state)
 {
-    const struct forward *forward = task;
+    const struct forward *forward = state;
 
     if (forward->partials) {
         forward_write_partials(forward);
@@ -287,9 +287,9 @@ static struct denominator join_row(const struct cpu_tiling *tiling, int64_t unit
     return whole;
 }
 
-static int64_t join_splits(const struct cpu_tiling *tiling, void *task, int64_t unit)
+static int64_t join_splits(const struct cpu_tiling *tiling, void *state, int64_t unit)
 {
-    struct forward *forward = task;
+    struct forward *forward = state;
 
     row_block_of_unit(&forward->rows, &forward->span, tiling, unit);
     for (int row = 0; row < forward->rows.count; row++) {

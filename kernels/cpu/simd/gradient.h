@@ -23,7 +23,7 @@ struct gradient {
     char *tile_lines[CPU_TILE_ROWS];
 
     CACHE_ALIGNED float weights[CPU_TILE_ROWS * SCORE_STRIDE]; /* P, after dropout */
-    float changes[CPU_TILE_ROWS * SCORE_STRIDE];               /* dS */
+    float dscores[CPU_TILE_ROWS * SCORE_STRIDE];               /* dS */
     float q_words[OPERAND_WORDS(CPU_BLOCK_ROW_ELEMENTS)];
     float dout_words[OPERAND_WORDS(CPU_BLOCK_ROW_ELEMENTS)];
     float k_words[OPERAND_WORDS(CPU_BLOCK_KEY_ELEMENTS)];
@@ -81,7 +81,7 @@ static void gradient_load_keys(struct gradient *gradient, int32_t kv_head, struc
 
 /* From one row of Q K' and of dout V' to P and dS, in place. */
 static void gradient_row(const struct gradient *gradient, const struct tile *tile, int row, float *weights,
-                         float *changes, enum gradient_of of)
+                         float *dscores, enum gradient_of of)
 {
     const struct job *job = gradient->job;
     struct denominator denominator = gradient->denominators[row];
@@ -97,11 +97,11 @@ static void gradient_row(const struct gradient *gradient, const struct tile *til
     for (int i = 0; i < range_length(tile->keys); i += LANES) {
         vec weight = vec_exp2((vec_load(weights + i) - max) * SCORE_LOG2E, false) * share;
         vec kept = drops ? keep_bits_apply(&keep, i, weight * job->dropout_scale) : weight;
-        vec change =
-            drops ? kept * vec_load(changes + i) - weight * delta : weight * (vec_load(changes + i) - delta);
+        vec dscore =
+            drops ? kept * vec_load(dscores + i) - weight * delta : weight * (vec_load(dscores + i) - delta);
 
         vec_store(weights + i, kept);
-        vec_store(changes + i, capped ? change * vec_load(slopes + i) : change);
+        vec_store(dscores + i, capped ? dscore * vec_load(slopes + i) : dscore);
     }
 }
 
@@ -112,11 +112,11 @@ KERNEL_INLINE struct tiles gradient_tiles(const struct gradient *gradient, const
     return tiles_of(tiling, &gradient->span, &gradient->rows, rows, keys);
 }
 
-/* Takes the next tile, of up to CPU_TILE_ROWS of the loaded rows, and fills `weights` and `changes`. */
+/* Takes the next tile, of up to CPU_TILE_ROWS of the loaded rows, and fills `weights` and `dscores`. */
 static struct tile gradient_take_tile(struct gradient *gradient, struct tiles *tiles, enum gradient_of of)
 {
     struct tile tile = tiles_take(tiles);
-    struct matrix weights = {gradient->weights, SCORE_STRIDE}, changes = {gradient->changes, SCORE_STRIDE};
+    struct matrix weights = {gradient->weights, SCORE_STRIDE}, dscores = {gradient->dscores, SCORE_STRIDE};
     struct range rows = tile.rows;
     int count = range_length(rows), keys = range_length(tile.keys);
 
@@ -124,15 +124,15 @@ static struct tile gradient_take_tile(struct gradient *gradient, struct tiles *t
     multiply(weights, operand_left_from(gradient->q, rows.begin, 0),
              operand_right_from(gradient->k, 0, tile.column),
              (struct product){count, keys, (int)gradient->job->dim, false});
-    multiply(changes, operand_left_from(gradient->dout, rows.begin, 0),
+    multiply(dscores, operand_left_from(gradient->dout, rows.begin, 0),
              operand_right_from(gradient->v, 0, tile.column),
              (struct product){count, keys, (int)gradient->job->dim_v, false});
     for (int i = 0; i < count; i++)
-        gradient_row(gradient, &tile, rows.begin + i, matrix_row(weights, i), matrix_row(changes, i), of);
+        gradient_row(gradient, &tile, rows.begin + i, matrix_row(weights, i), matrix_row(dscores, i), of);
     return tile;
 }
 
-/* `weights` or `changes`, ready to be packed. Valid until the next call. */
+/* `weights` or `dscores`, ready to be packed. Valid until the next call. */
 static struct lines gradient_tile_lines(struct gradient *gradient, const struct tile *tile, float *floats)
 {
     for (int i = 0; i < range_length(tile->rows); i++)

@@ -7,7 +7,7 @@
 #define RUN_DEPTH 32
 #define RUN_COLUMNS 64
 
-/* multiply(), for up to FORWARD_TILE_ROWS. The runs are added to each other before they meet C. */
+/* multiply(), for up to FORWARD_TILE_ROWS. The runs are added to each other before they are added to C. */
 static void multiply_in_runs(struct matrix c, struct operand left, struct operand right,
                              struct product product)
 {

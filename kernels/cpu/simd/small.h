@@ -8,12 +8,12 @@
 #define poison_any(condition) (condition)
 #include "kernels/poison.h"
 
-static int64_t append_block(const struct cpu_tiling *tiling, void *task, int64_t unit)
+static int64_t append_block(const struct cpu_tiling *tiling, void *state, int64_t unit)
 {
     const struct job *job = tiling->job;
     struct key_place from, to;
 
-    (void)task;
+    (void)state;
     for (int64_t row = unit * CPU_APPEND_ROWS; row < MIN((unit + 1) * CPU_APPEND_ROWS, append_rows(job));
          row++) {
         if (!append_locate(job, row, &from, &to))
@@ -28,9 +28,9 @@ static int64_t append_block(const struct cpu_tiling *tiling, void *task, int64_t
     return 0;
 }
 
-static int64_t poison_block(const struct cpu_tiling *tiling, void *task, int64_t unit)
+static int64_t poison_block(const struct cpu_tiling *tiling, void *state, int64_t unit)
 {
-    (void)task;
+    (void)state;
     poison_part(
         tiling->job,
         (struct poison_thread){.part = (int32_t)unit, .parts = tiling->poison_parts, .count = 1, .lanes = 1});
@@ -80,28 +80,28 @@ static void merge_row(const struct job *job, const struct span *span, struct row
     denominator_store(whole, job, span, row);
 }
 
-static int64_t merge_block(const struct cpu_tiling *tiling, void *task, int64_t unit)
+static int64_t merge_block(const struct cpu_tiling *tiling, void *state, int64_t unit)
 {
     struct query_block block = query_block_of(tiling->job, unit);
 
-    (void)task;
+    (void)state;
     for (struct row row = {block.queries.begin, block.head}; row.query < block.queries.end; row.query++)
         merge_row(block.job, &block.span, row);
     return 0;
 }
 
-static int64_t dropout_mask_begin(const struct cpu_tiling *tiling, void *task, int64_t unit)
+static int64_t dropout_mask_begin(const struct cpu_tiling *tiling, void *state, int64_t unit)
 {
-    struct query_block *block = task;
+    struct query_block *block = state;
 
     *block = query_block_of(tiling->job, unit);
     block->span = span_of_dropout_mask(tiling->job, block->span.index);
     return range_length(block->queries) > 0 ? DIV_UP(block->span.keys, CPU_BLOCK_KEYS) : 0;
 }
 
-static void dropout_mask_step(void *task, int64_t step)
+static void dropout_mask_step(void *state, int64_t step)
 {
-    const struct query_block *block = task;
+    const struct query_block *block = state;
     struct range keys = range_block((struct range){0, block->span.keys}, CPU_BLOCK_KEYS, step);
     byte_vec bools[CPU_BLOCK_KEYS / LANES];
 
@@ -116,7 +116,7 @@ static void dropout_mask_step(void *task, int64_t step)
     }
 }
 
-static int64_t copy_block(const struct cpu_tiling *tiling, void *task, int64_t unit)
+static int64_t copy_block(const struct cpu_tiling *tiling, void *state, int64_t unit)
 {
     const struct job *job = tiling->job;
     struct strided copy =
@@ -124,7 +124,7 @@ static int64_t copy_block(const struct cpu_tiling *tiling, void *task, int64_t u
                    VIEW_AT(const char, &job->src, 0, 0, 0, 0), VIEW_STRIDES(&job->src),
                    (int64_t[]){job->count, job->heads, job->seq_q, job->dim}, 4, type_size(job->dst.type));
 
-    (void)task;
+    (void)state;
     strided_copy(&copy, unit * CPU_COPY_ELEMENTS, MIN((unit + 1) * CPU_COPY_ELEMENTS, copy.elements));
     return 0;
 }

@@ -109,9 +109,9 @@ KERNEL_INLINE int32_t summarise_whole_cells(const struct summary_row *row, struc
     return keys.begin;
 }
 
-static void summary_step(void *task, int64_t step)
+static void summary_step(void *state, int64_t step)
 {
-    const struct summary_row *row = task;
+    const struct summary_row *row = state;
     struct range keys = range_block(row->keys, SUMMARY_STEP_KEYS, step);
     uint32_t type = row->first.type;
 
@@ -140,10 +140,10 @@ static struct range summary_keys(const struct job *job, const struct cpu_summary
     return (struct range){keys.begin & -CPU_CELL, MIN(ROUND_UP(keys.end, CPU_CELL), summary->keys)};
 }
 
-static int64_t summary_begin(const struct cpu_tiling *tiling, void *task, int64_t unit)
+static int64_t summary_begin(const struct cpu_tiling *tiling, void *state, int64_t unit)
 {
     const struct cpu_summary *summary = tiling->summaries;
-    struct summary_row *row = task;
+    struct summary_row *row = state;
 
     for (; unit >= cpu_summary_rows(summary); summary++)
         unit -= cpu_summary_rows(summary);

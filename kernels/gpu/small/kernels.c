@@ -20,7 +20,7 @@ KERNEL_INLINE uint64_t first_item_of_thread(const struct grid *grid)
 }
 
 /* Takes the innermost digit off a mixed-radix number. */
-KERNEL_INLINE int32_t peel(uint64_t *item, uint64_t radix)
+KERNEL_INLINE int32_t take_digit(uint64_t *item, uint64_t radix)
 {
     uint64_t digit = *item % radix; // NOLINT(clang-analyzer-core.DivideZero): then there is no item
 
@@ -245,8 +245,8 @@ KERNEL void small_merge(struct job_arguments arguments)
         struct denominator a = {0, 0}, b = {0, 0};
         struct row row;
 
-        row.index = peel(&item, (uint64_t)job->seq_q);
-        row.head = peel(&item, (uint64_t)job->heads);
+        row.index = take_digit(&item, (uint64_t)job->seq_q);
+        row.head = take_digit(&item, (uint64_t)job->heads);
         row.batch = (int32_t)item;
         if (inside) {
             a = denominator_load(&job->parts[0].stats, row);
@@ -261,8 +261,9 @@ KERNEL void small_merge(struct job_arguments arguments)
 
 KERNEL_INLINE void dropout_mask_item(const struct job *job, uint64_t item)
 {
-    const int32_t nth_group = peel(&item, dropout_mask_groups(job));
-    const int32_t query = peel(&item, (uint64_t)job->seq_q), head = peel(&item, (uint64_t)job->heads);
+    const int32_t nth_group = take_digit(&item, dropout_mask_groups(job));
+    const int32_t query = take_digit(&item, (uint64_t)job->seq_q),
+                  head = take_digit(&item, (uint64_t)job->heads);
     const struct span span = span_of_dropout_mask(job, (int32_t)item);
 
     if (query >= span.queries)
