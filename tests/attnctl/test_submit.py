@@ -19,6 +19,19 @@ def test_check_covers_every_output(attnctl, qkv, normal):
     assert attnctl.submit(name, *flags).keys() == outputs
 
 
+def test_a_block_mask_shows_what_the_dense_mask_does(attnctl, normal):
+    qkv = {name: normal(1, 150, 2, 16) for name in "qkv"}
+    triangle = np.tril(np.ones((1, 64, 64), bool))
+    blocks = {"block_mask": np.array([[2, 0, 0], [1, 2, 0], [0, 1, 2]]), "partial_blocks": triangle}
+    mask = np.tril(np.ones((150, 150), bool))
+    mask[128:, :64] = False
+    sparse = attnctl.submit(qkv | blocks, "--block-q=64", "--block-k=64", "--check")
+    np.testing.assert_allclose(sparse["out"], attnctl.submit(qkv | {"mask": mask})["out"], atol=2e-3)
+    assert "block_mask: the query axis is 3 but must be 2" in attnctl.refusal(
+        "submit", attnctl.save(qkv | blocks)
+    )
+
+
 def test_check_fails_on_a_result_that_is_wrong(attnctl, qkv):
     """Scores past fp32's range are beyond any device, and not beyond float64."""
     huge = {name: np.full(x.shape, 1e30, np.float32) for name, x in qkv.items()}

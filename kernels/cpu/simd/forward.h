@@ -92,8 +92,9 @@ static int64_t forward_begin(const struct cpu_tiling *tiling, void *state, int64
     softmax_start(&forward->softmax, tiling->job, forward->rows.count, visible.biased, forward->values);
     memset(forward->has_values, 0, sizeof(forward->has_values));
     forward_pack_queries(forward);
-    forward->tile_rows =
-        visible.hides && tiling->mask_rows < JOB_MAX_LENGTH ? FORWARD_MASKED_TILE_ROWS : FORWARD_TILE_ROWS;
+    forward->tile_rows = FORWARD_TILE_ROWS;
+    if (visible.hides && tiling->mask_rows < JOB_MAX_LENGTH)
+        forward->tile_rows = FORWARD_MASKED_TILE_ROWS;
     forward->step_rows = FORWARD_STEP_ROWS / forward->tile_rows * forward->tile_rows;
     forward->steps_per_block = DIV_UP(forward->rows.count, forward->step_rows);
 
