@@ -8,10 +8,15 @@ test('hopper-launch', executable('test_launch', 'test_launch.c', dependencies: [
 hopper_builds = []
 hopper_code = []
 foreach build : gpu_builds
-  if build['target'] == 'sm_90a'
+  # The two types differ in nothing that the assembler could mind, and in little that the model could.
+  name = build['name']
+  if build['target'] == 'sm_90a' and not name.contains('fp16')
+    hopper_code += build['code']
     hopper_builds += build
-    # The two types differ in nothing that the assembler could mind.
-    hopper_code += build['name'].contains('fp16') ? [] : build['code']
+  elif build['target'] == 'sm_90a' and (name.contains('_64') or name.endswith('_128'))
+    hopper_builds += build
+  elif build['target'] == 'sm_80' and name in ['mask', 'small']
+    hopper_builds += build
   endif
 endforeach
 test('hopper-assemble', find_program('assemble.sh'), args: hopper_code, timeout: 300)

@@ -20,10 +20,11 @@
 #define ROW_PADDING 8
 
 /* With so few multiprocessors, each block has several work tiles. */
-static const struct gpu_target target = {GPU_HOPPER, 2, 227 * KIB};
+static struct gpu_target target = {GPU_HOPPER, 2, 227 * KIB};
 
 static const char *module_folder;
 static struct noise noise;
+static unsigned merges; /* launched so far */
 
 /* All of a test's tensors and workspaces lie here, with poison between them and between their rows. */
 static struct {
@@ -36,7 +37,8 @@ static struct {
 static void set_up(void)
 {
     memset(arena.bytes, POISON, sizeof arena.bytes);
-    arena.used = arena.tensor_count = 0;
+    arena.used = arena.tensor_count = merges = 0;
+    target.processors = 2;
 }
 
 static void *allocate(size_t bytes)
@@ -104,6 +106,7 @@ static void model_launch(struct gpu_stream *stream, const struct gpu_launch *lau
     char path[4096];
 
     (void)stream;
+    merges += strcmp(launch->module, "hopper_merge") == 0;
     snprintf(path, sizeof path, "%s/%s.so", module_folder, launch->module);
     void *module = dlopen(path, RTLD_NOW);
     ck_assert_msg(module, "%s", dlerror());
@@ -125,8 +128,7 @@ static void model_encode(struct gpu_stream *stream, const struct gpu_tensor_map 
 
 static void run(const attnd_op *given, uint64_t budget_ns)
 {
-    const struct gpu_method *method =
-        given->kind == ATTND_FORWARD ? &hopper_forward_method : &hopper_backward_method;
+    const struct gpu_method *method = &hopper_method;
     struct gpu_stream stream = {model_launch, model_zero, NULL, model_encode, 0};
     attnd_error error = ATTND_ERROR_INIT;
     struct op op;
@@ -194,16 +196,18 @@ static void judge_both_passes(attnd_op op)
     judge(&op);
 }
 
-/* One for each module. A wide kernel's last chunks may lie wholly outside a tensor. */
+/* A wide kernel's last chunks may lie wholly outside a tensor. */
 static const struct {
     attnd_dtype dtype;
     int64_t dim, dim_v;
 } dim_classes[] = {
-    {ATTND_BF16, 64, 64}, {ATTND_FP16, 128, 128}, {ATTND_BF16, 256, 256},
-    {ATTND_FP16, 40, 8},  {ATTND_BF16, 24, 80},   {ATTND_FP16, 192, 128},
+    {ATTND_BF16, 64, 64},   {ATTND_FP16, 128, 128}, {ATTND_BF16, 256, 256}, {ATTND_FP16, 192, 128},
+    {ATTND_BF16, 160, 160}, {ATTND_FP16, 40, 8},    {ATTND_BF16, 24, 80},
 };
 
-#define WIDTHS 3
+/* The first classes have a variant each. Fewer of them have a general variant. */
+#define WIDTHS 5
+#define GENERAL_WIDTHS 3
 
 static attnd_op dim_class_op(int dim_class, int64_t heads, int64_t queries, int64_t keys)
 {
@@ -227,7 +231,8 @@ START_TEST(windows_hide_keys_in_any_alignment)
     } windows[] = {
         {383, 400, -1, 0, ATTND_BOTTOM_RIGHT}, {450, 33, -1, 0, ATTND_BOTTOM_RIGHT},
         {130, 500, 170, 9, ATTND_TOP_LEFT},    {300, 300, 0, 0, ATTND_BOTTOM_RIGHT},
-        {450, 200, 17, -1, ATTND_TOP_LEFT},    {32, 1, INT32_MAX, INT32_MAX, ATTND_TOP_LEFT},
+        {450, 200, 17, -1, ATTND_TOP_LEFT},    {65, 1, INT32_MAX, INT32_MAX, ATTND_TOP_LEFT},
+        {200, 290, 70, 0, ATTND_BOTTOM_RIGHT},
     };
     attnd_op op = dim_class_op(_i, 2, windows[_i].queries, windows[_i].keys);
 
@@ -242,7 +247,7 @@ END_TEST
 
 START_TEST(the_score_rules_apply)
 {
-    static const float scales[] = {0.5f, -0.1f, 0, 0.05f, 1e-30f, 0.1f};
+    static const float scales[] = {0.5f, -0.1f, 0, 0.05f, 1e-30f, 0.1f, 0.2f};
     attnd_op op = dim_class_op(_i, 2, 140, 200);
 
     op.causal = op.has_scale = true;
@@ -363,7 +368,200 @@ END_TEST
 START_TEST(a_block_takes_many_short_work_tiles)
 {
     judge_both_passes(forward_op(dim_classes[_i].dtype,
-                                 (struct sizes){5, 4, 4, 33, 5, dim_classes[_i].dim, dim_classes[_i].dim_v}));
+                                 (struct sizes){5, 4, 4, 65, 5, dim_classes[_i].dim, dim_classes[_i].dim_v}));
+}
+END_TEST
+
+static attnd_tensor *drawn_mask(attnd_tensor *mask, bool (*sees)(int64_t head, int64_t query, int64_t key))
+{
+    int64_t queries = mask->shape[2], keys = mask->shape[3];
+
+    for (int64_t i = 0; i < element_count(mask); i++)
+        element_set(mask, i, sees(i / keys / queries, i / keys % queries, i % keys));
+    return mask;
+}
+
+static bool sees_unpadded(int64_t head, int64_t query, int64_t key)
+{
+    (void)query;
+    return key >= 70 * head && key < 250;
+}
+
+static bool sees_own_document(int64_t head, int64_t query, int64_t key)
+{
+    (void)head;
+    return key <= query && query / 150 == key / 150 && query != 200;
+}
+
+/* Tiles are empty, full or random, and differ from head to head. Some rows of tiles are empty. */
+static bool sees_by_tile(int64_t head, int64_t query, int64_t key)
+{
+    int64_t kind = (query / 64 * 5 + key / 64 * 3 + head) % 7;
+
+    return query / 128 != head && (kind < 2 || (kind < 4 && noise_bits(&noise) % 2));
+}
+
+START_TEST(a_mask_hides_scores)
+{
+    attnd_op op = dim_class_op(_i % WIDTHS, 2, 270, 330);
+
+    if (_i < WIDTHS)
+        op.mask = drawn_mask(BLANK(ATTND_BOOL, 1, 2, 270, 330), sees_by_tile);
+    else if (_i % 2)
+        op.mask = drawn_mask(BLANK(ATTND_BOOL, 1, 2, 1, 330), sees_unpadded);
+    else
+        op.mask = drawn_mask(BLANK(ATTND_BOOL, 1, 1, 270, 330), sees_own_document);
+    op.window_left = _i % 3 ? 0 : 150;
+    judge_both_passes(op);
+}
+END_TEST
+
+START_TEST(a_block_mask_hides_scores)
+{
+    attnd_op op = dim_class_op(_i, 2, 250, 300);
+
+    op.block_q = 128;
+    op.block_k = 64;
+    op.block_mask = listed(BLANK(ATTND_INT32, 2, 5), (int32_t[]){1, 0, 2, 1, 3, 0, 0, 3, 1, 0});
+    op.partial_blocks = BLANK(ATTND_BOOL, 2, 128, 64);
+    for (int64_t i = 0; i < element_count(op.partial_blocks); i++)
+        element_set(op.partial_blocks, i, noise_bits(&noise) % 2);
+    op.mask = _i % 2 ? drawn_mask(BLANK(ATTND_BOOL, 1, 2, 1, 300), sees_unpadded) : NULL;
+    judge_both_passes(op);
+}
+END_TEST
+
+static bool sees_ends(int64_t head, int64_t query, int64_t key)
+{
+    (void)head;
+    (void)query;
+    return key < 100 || key >= 2200;
+}
+
+/* The V of an empty tile is not finite here, so the result shows that the tile was not computed. */
+START_TEST(empty_tiles_are_skipped)
+{
+    attnd_op op = dim_class_op(0, 1, 40, 2300), skipping;
+    attnd_tensor *bias = BLANK(ATTND_BF16, 1, 1, 1, 2300);
+
+    op.mask = drawn_mask(BLANK(ATTND_BOOL, 1, 1, 1, 2300), sees_ends);
+    for (int64_t key = 0; key < 2300; key++)
+        element_set(bias, key, sees_ends(0, 0, key) ? 0 : -INFINITY);
+    if (_i) {
+        op.bias = bias;
+        op.mask = NULL;
+    }
+    judge(&op);
+    skipping = op;
+    skipping.out = like(op.out);
+    set_rows(op.v, 128, 2176, NAN);
+    run(&skipping, WHOLE);
+    assert_same_bits(op.out, skipping.out);
+}
+END_TEST
+
+/* Some of its tiles are zero, and some hide all their scores. */
+static attnd_tensor *tiled_bias(attnd_tensor *bias)
+{
+    int64_t queries = bias->shape[2], keys = bias->shape[3];
+
+    for (int64_t i = 0; i < element_count(bias); i++) {
+        int64_t kind = (i / keys % queries / 128 + i % keys / 128) % 4;
+
+        element_set(bias, i, kind == 1 ? 0 : kind == 3 ? -INFINITY : noise_normal(&noise));
+    }
+    return bias;
+}
+
+/* Rows of 299 elements are not aligned, so they are copied. */
+START_TEST(a_bias_is_added)
+{
+    static const int64_t shapes[][4] = {{1, 2, 170, 296}, {2, 1, 1, 296}, {2, 1, 170, 299}};
+    const int64_t *shape = shapes[(_i + _i / GENERAL_WIDTHS) % ARRAY_SIZE(shapes)];
+    const attnd_dtype dtype = _i == 3 ? ATTND_FP16 : ATTND_BF16;
+    const int64_t dim = dim_classes[_i % GENERAL_WIDTHS].dim;
+    attnd_op op = forward_op(dtype, (struct sizes){2, 2, 1, 170, shape[3], dim, dim});
+
+    op.bias = tiled_bias(blank(dtype, 4, shape));
+    op.causal = _i % 2;
+    op.softcap = _i == 4 ? 5 : 0;
+    op.alibi = _i == 5 ? filled(BLANK(ATTND_FP32, 2), 0.2) : NULL;
+    judge_both_passes(op);
+}
+END_TEST
+
+/* Such a bias swallows the dots, as left padding does, and the row's weights are all equal. */
+START_TEST(a_bias_may_be_the_lowest_number)
+{
+    attnd_op op = dim_class_op(0, 1, 70, 200);
+
+    op.bias = filled(BLANK(ATTND_BF16, 1, 1, 70, 200), 1);
+    for (int64_t i = 0; i < 70 * 200; i++)
+        if (i / 200 < 3 || i % 200 < 70)
+            element_set(op.bias, i, -0x1.fep127);
+    judge_both_passes(op);
+}
+END_TEST
+
+START_TEST(dropout_keeps_the_documented_scores)
+{
+    static const float rates[] = {0.1f, 0.75f, 0.5f, 0.3f};
+    const int64_t dim = dim_classes[_i % GENERAL_WIDTHS].dim;
+    const attnd_dtype dtype = _i == 3 ? ATTND_FP16 : ATTND_BF16;
+    attnd_op op = forward_op(dtype, (struct sizes){2, 2, 1, 150, 200, dim, dim});
+
+    op.dropout = rates[_i];
+    op.seed = 7;
+    op.causal = _i == 0;
+    op.sinks = _i == 1 ? filled(BLANK(ATTND_FP32, 2), 3) : NULL;
+    if (_i == 3) {
+        op.q_start = -((int64_t)1 << 40);
+        op.k_start = ((int64_t)1 << 35) - 72;
+        op.mask = drawn_mask(BLANK(ATTND_BOOL, 2, 1, 1, 200), sees_unpadded);
+        op.bias = tiled_bias(BLANK(dtype, 1, 2, 150, 200));
+    }
+    judge_both_passes(op);
+}
+END_TEST
+
+START_TEST(consumers_share_a_wide_dim)
+{
+    static const int64_t dims[][2] = {{384, 384}, {512, 512}, {264, 392}, {576, 512}};
+    attnd_op op = forward_op(ATTND_BF16, (struct sizes){1, 2, 1, 100, 150, dims[_i][0], dims[_i][1]});
+
+    op.causal = _i % 2;
+    op.mask = _i == 0 || _i == 3 ? drawn_mask(BLANK(ATTND_BOOL, 1, 2, 1, 150), sees_unpadded) : NULL;
+    op.softcap = _i == 2 ? 5 : 0;
+    judge(&op);
+}
+END_TEST
+
+START_TEST(the_heads_of_a_lone_query_become_rows)
+{
+    attnd_op op = forward_op(ATTND_BF16, (struct sizes){2, 80, 2 - _i, 1, 300, _i ? 512 : 64, 64});
+
+    op.causal = true;
+    op.mask = drawn_mask(BLANK(ATTND_BOOL, 2, 1, 1, 300), sees_unpadded);
+    op.bias = _i ? NULL : filled(BLANK(ATTND_BF16, 1, 80, 1, 300), 1);
+    judge(&op);
+}
+END_TEST
+
+/* With few queries the forward and dq passes split the keys, and with few keys the others split the queries.
+ */
+START_TEST(a_few_long_work_tiles_are_split)
+{
+    const bool few_keys = _i >= WIDTHS;
+    attnd_op op = dim_class_op(_i % WIDTHS, 1, few_keys ? 900 : 40, few_keys ? 40 : 900);
+
+    target.processors = 3;
+    op.sinks = filled(BLANK(ATTND_FP32, 1), 3);
+    op.mask = _i == 1 ? drawn_mask(BLANK(ATTND_BOOL, 1, 1, 1, 900), sees_ends) : NULL;
+    judge(&op);
+    ck_assert_uint_eq(merges, !few_keys);
+    op = backward_of(op, filled(like(op.out), 1));
+    judge(&op);
+    ck_assert_uint_gt(merges, !few_keys);
 }
 END_TEST
 
@@ -386,6 +584,15 @@ int main(int argc, char **argv)
     tcase_add_loop_test(tests, a_cache_is_gathered, 0, 2);
     tcase_add_loop_test(tests, slices_change_no_bit, 0, WIDTHS);
     tcase_add_loop_test(tests, a_block_takes_many_short_work_tiles, 0, WIDTHS);
+    tcase_add_loop_test(tests, a_mask_hides_scores, 0, WIDTHS + 4);
+    tcase_add_loop_test(tests, a_block_mask_hides_scores, 0, 3);
+    tcase_add_loop_test(tests, empty_tiles_are_skipped, 0, 2);
+    tcase_add_loop_test(tests, a_bias_is_added, 0, 2 * GENERAL_WIDTHS);
+    tcase_add_test(tests, a_bias_may_be_the_lowest_number);
+    tcase_add_loop_test(tests, dropout_keeps_the_documented_scores, 0, 4);
+    tcase_add_loop_test(tests, consumers_share_a_wide_dim, 0, 4);
+    tcase_add_loop_test(tests, the_heads_of_a_lone_query_become_rows, 0, 2);
+    tcase_add_loop_test(tests, a_few_long_work_tiles_are_split, 0, 2 * WIDTHS);
     suite_add_tcase(suite, tests);
 
     SRunner *runner = srunner_create(suite);

@@ -18,9 +18,10 @@ static const struct gpu_target h100 = {GPU_HOPPER, 132, 227 * KIB};
 
 /* What one module's launches have covered. */
 struct coverage {
-    const char *module;
-    uint32_t work_count;
-    unsigned char *visits;
+    char module[64];
+    struct work_order order;
+    unsigned char *visits; /* of each work tile */
+    uint32_t splits, merges;
 };
 
 static struct recorder {
@@ -28,6 +29,7 @@ static struct recorder {
     struct coverage passes[MAX_MODULES];
     unsigned pass_count, slices;
     bool counter_is_zero;
+    uint64_t workspace_bytes;
 } recorder;
 
 static struct view tensor(int64_t rows, int64_t heads, int64_t dim, enum element_type type)
@@ -55,15 +57,9 @@ static struct job job_of(enum job_kind kind, int32_t count, int64_t queries, int
     return job;
 }
 
-static const struct gpu_method *method_of(const struct job *job)
-{
-    return job->kind == JOB_FORWARD ? &hopper_forward_method : &hopper_backward_method;
-}
-
 static bool suits(const struct job *job)
 {
-    return job_has_only(job, method_of(job)->features) &&
-           method_of(job)->plan(&h100, job, &(struct gpu_plan){0});
+    return job_has_only(job, hopper_method.features) && hopper_method.plan(&h100, job, &(struct gpu_plan){0});
 }
 
 /* The limits are those of cuTensorMapEncodeTiled. */
@@ -103,31 +99,46 @@ static void check_module(const struct gpu_launch *launch)
     ck_assert_uint_le(launch->argument_bytes, 4096);
 }
 
+static uint32_t work_tiles(const struct work_order *order)
+{
+    return order->sequences * order->heads * order->head_tiles;
+}
+
+/* A whole work tile counts as all of its splits. */
 static void count_work_tiles(const struct gpu_launch *launch)
 {
     const struct pass_arguments *arguments = launch->arguments;
     const struct work_order *order = &arguments->order;
-    uint32_t heads = order->batch_heads / arguments->job.count;
 
     if (arguments->first_work == 0) {
-        uint32_t work_count = order->batch_heads * order->head_tiles;
-
         ck_assert_uint_lt(recorder.pass_count, MAX_MODULES);
-        recorder.passes[recorder.pass_count++] =
-            (struct coverage){launch->module, work_count, calloc(work_count, 1)};
+        struct coverage *pass = &recorder.passes[recorder.pass_count++];
+        *pass = (struct coverage){.order = *order, .visits = calloc(work_tiles(order), 1)};
+        snprintf(pass->module, sizeof pass->module, "%s", launch->module);
     }
     struct coverage *pass = &recorder.passes[recorder.pass_count - 1];
     ck_assert_str_eq(pass->module, launch->module);
     ck_assert(launch->blocks >= 1 && launch->blocks <= MIN(arguments->work_count, h100.processors));
     ck_assert(arguments->counter != WORKSPACE || recorder.counter_is_zero);
-    for (uint32_t i = 0; i < arguments->work_count; i++) {
-        struct work_place place = work_place(order, heads, 1, arguments->first_work + i);
-        uint32_t work = (place.sequence * heads + place.head) * order->head_tiles + place.row;
+    for (uint32_t i = arguments->first_work; i < arguments->first_work + arguments->work_count; i++) {
+        struct work_place place = work_place(order, 1, i);
+        uint32_t tile = (place.sequence * order->heads + place.head) * order->head_tiles + place.row;
 
-        if (work >= pass->work_count || (uint32_t)place.row >= order->head_tiles)
-            ck_abort_msg("work %u is outside the job", arguments->first_work + i);
-        pass->visits[work]++;
+        if (tile >= work_tiles(order) || (uint32_t)place.row >= order->head_tiles)
+            ck_abort_msg("work tile %u is outside the job", i);
+        pass->visits[tile] += place.partial < 0 ? order->splits : 1;
+        pass->splits += place.partial >= 0;
     }
+}
+
+static void check_merge(const struct merge_arguments *arguments)
+{
+    struct coverage *pass = &recorder.passes[recorder.pass_count - 1];
+    uint64_t bytes = sizeof(float) * pass->splits * arguments->rows * arguments->layout.end;
+
+    ck_assert_uint_eq(pass->splits, (work_tiles(&pass->order) - pass->order.unsplit) * pass->order.splits);
+    ck_assert_uint_le(arguments->partials + bytes, WORKSPACE + recorder.workspace_bytes);
+    pass->merges++;
 }
 
 static void check_launch(struct gpu_stream *stream, const struct gpu_launch *launch)
@@ -136,7 +147,9 @@ static void check_launch(struct gpu_stream *stream, const struct gpu_launch *lau
     check_module(launch);
     if (strcmp(launch->kernel, "hopper_pass") == 0)
         count_work_tiles(launch);
-    else
+    else if (strcmp(launch->kernel, "hopper_merge") == 0)
+        check_merge(launch->arguments);
+    else if (strcmp(launch->kernel, "hopper_bwd_stats") == 0)
         recorder.counter_is_zero =
             ((const struct bwd_stats_arguments *)launch->arguments)->counter == WORKSPACE;
 }
@@ -149,14 +162,16 @@ static uint64_t run_job(const struct job *job, uint64_t budget_ns, uint64_t coun
     struct gpu_run run = {.job = job, .plan = &plan, .workspace = WORKSPACE};
 
     recorder = (struct recorder){.stream = {check_launch, check_zero, NULL, check_tensor_map, counters}};
-    ck_assert(method_of(job)->plan(&h100, job, &plan));
+    ck_assert(hopper_method.plan(&h100, job, &plan));
+    recorder.workspace_bytes = plan.workspace_bytes;
     for (; !run.done; recorder.slices++)
-        method_of(job)->enqueue(&h100, &recorder.stream, &run, 1, budget_ns);
-    ck_assert_uint_eq(recorder.pass_count, job->kind == JOB_FORWARD ? 1 : job->dim <= 128 ? 2 : 3);
+        hopper_method.enqueue(&h100, &recorder.stream, &run, 1, budget_ns);
+    ck_assert_uint_eq(recorder.pass_count, job->kind == JOB_FORWARD ? 1 : job->dim_v <= 128 ? 2 : 3);
     for (struct coverage *pass = recorder.passes; pass < recorder.passes + recorder.pass_count; pass++) {
-        for (uint32_t work = 0; work < pass->work_count; work++)
-            if (pass->visits[work] != 1)
-                ck_abort_msg("%s ran work %u %d times", pass->module, work, pass->visits[work]);
+        for (uint32_t tile = 0; tile < work_tiles(&pass->order); tile++)
+            if (pass->visits[tile] != pass->order.splits)
+                ck_abort_msg("%s did not run work tile %u once", pass->module, tile);
+        ck_assert_uint_eq(pass->merges, pass->splits > 0);
         free(pass->visits);
     }
     return plan.cost_ns;
@@ -180,9 +195,39 @@ START_TEST(every_work_tile_runs_once_however_a_job_is_sliced)
         job.total_q = (int32_t)queries + 100;
         job.total_k = (int32_t)keys + 100;
     }
+    if (rand_r(&seed) % 3 == 0) {
+        job.features = FEATURE_BIAS;
+        job.bias = (struct view){0x7300000000, 0, queries * keys, keys, 1, job.k.type, 0};
+    }
     for (size_t i = 0; i < ARRAY_SIZE(budgets); i++)
         run_job(&job, budgets[i], i % 2 ? COUNTERS : 0);
     ck_assert_uint_eq(recorder.slices, 1);
+}
+END_TEST
+
+/* run_job() checks each module against the card's limits and the threads that it is built for. */
+START_TEST(every_variant_has_its_modules)
+{
+    const struct hopper_variant *variant = &hopper_variants[_i / 2];
+
+    for (int backward = 0; backward <= (variant->passes[HOPPER_DQ].rows > 0); backward++) {
+        struct job job = job_of(backward ? JOB_BACKWARD : JOB_FORWARD, 1, 300, 300, variant->dim,
+                                _i % 2 ? TYPE_BF16 : TYPE_FP16);
+
+        job.dim_v = variant->dim_v;
+        job.features = variant->general ? FEATURE_DROPOUT : 0;
+        run_job(&job, UINT64_MAX, COUNTERS);
+        ck_assert_ptr_nonnull(strstr(recorder.passes[0].module, variant->name));
+    }
+}
+END_TEST
+
+START_TEST(a_short_chunk_over_many_keys_fills_the_card)
+{
+    struct job job = job_of(JOB_FORWARD, 1, 128 + 128 * _i, 32768, 128, TYPE_BF16);
+
+    run_job(&job, UINT64_MAX, COUNTERS);
+    ck_assert_uint_ge(recorder.passes[0].splits, h100.processors * 3 / 4);
 }
 END_TEST
 
@@ -214,11 +259,11 @@ START_TEST(the_longest_work_tile_is_reported)
     struct job job = job_of(_i ? JOB_BACKWARD : JOB_FORWARD, 1, 1 << 20, 1 << 20, 128, TYPE_BF16);
     struct gpu_plan plain, windowed;
 
-    ck_assert(method_of(&job)->plan(&h100, &job, &plain));
+    ck_assert(hopper_method.plan(&h100, &job, &plain));
     ck_assert_uint_ge(plain.least_ns, 10 * NS_PER_MS);
     ck_assert_uint_le(plain.least_ns, 100 * NS_PER_MS);
     job.left = job.right = 500;
-    ck_assert(method_of(&job)->plan(&h100, &job, &windowed));
+    ck_assert(hopper_method.plan(&h100, &job, &windowed));
     ck_assert_uint_le(windowed.least_ns, plain.least_ns / 10);
 }
 END_TEST
@@ -235,11 +280,11 @@ START_TEST(jobs_that_the_kernels_cannot_serve_are_declined)
     const struct job good = job_of(_i ? JOB_BACKWARD : JOB_FORWARD, 2, 300, 300, 64, TYPE_FP16);
 
     ck_assert(suits(&good));
-    ck_assert(!method_of(&good)->plan(&(struct gpu_target){GPU_AMPERE, 132, 227 * KIB}, &good,
-                                      &(struct gpu_plan){0}));
+    ck_assert(
+        !hopper_method.plan(&(struct gpu_target){GPU_AMPERE, 132, 227 * KIB}, &good, &(struct gpu_plan){0}));
     ASSERT_DECLINED(job.q.type = job.k.type = job.v.type = job.out.type = TYPE_FP32);
     ASSERT_DECLINED(job.dim = 60);
-    ASSERT_DECLINED(job.dim_v = 264);
+    ASSERT_DECLINED(job.dim_v = 520);
     ASSERT_DECLINED(job.seq_k = 0);
     ASSERT_DECLINED(job.seq_k = JOB_MAX_LENGTH);
     ASSERT_DECLINED(job.count = JOB_MAX_LENGTH);
@@ -248,9 +293,9 @@ START_TEST(jobs_that_the_kernels_cannot_serve_are_declined)
     ASSERT_DECLINED(job.v.column = 2);
     ASSERT_DECLINED(job.k.row = -job.k.row);
     ASSERT_DECLINED(job.k.batch = (int64_t)1 << 39);
-    ASSERT_DECLINED(job.features = FEATURE_BIAS);
-    ASSERT_DECLINED(job.features = FEATURE_MASK);
-    ASSERT_DECLINED(job.features = FEATURE_DROPOUT);
+    ASSERT_DECLINED(job.bias.type = TYPE_FP32);
+    ASSERT_DECLINED(job.features = FEATURE_DROPOUT; job.dim = 264);
+    ASSERT_DECLINED(job.features = FEATURE_DROPOUT; job.k_start = 3);
 }
 END_TEST
 
@@ -261,6 +306,8 @@ int main(void)
 
     tcase_set_timeout(tests, 60);
     tcase_add_loop_test(tests, every_work_tile_runs_once_however_a_job_is_sliced, 0, 56);
+    tcase_add_loop_test(tests, every_variant_has_its_modules, 0, 2 * VARIANTS);
+    tcase_add_loop_test(tests, a_short_chunk_over_many_keys_fills_the_card, 0, 3);
     tcase_add_loop_test(tests, slices_are_about_as_long_as_the_budget, 0, 2);
     tcase_add_loop_test(tests, hidden_tiles_are_not_counted, 0, 2);
     tcase_add_loop_test(tests, the_longest_work_tile_is_reported, 0, 2);

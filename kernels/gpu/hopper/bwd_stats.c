@@ -34,22 +34,25 @@ KERNEL_INLINE float lane_delta(const struct job *job, int32_t sequence, int32_t 
 KERNEL void hopper_bwd_stats(const struct bwd_stats_arguments arguments)
 {
     const struct job *job = &arguments.job;
-    uint32_t heads = (uint32_t)job->heads, count = arguments.sequences * arguments.rows * heads;
-    uint32_t wanted = block_index() * (SMALL_THREADS / BWD_STATS_LANES) + thread_index() / BWD_STATS_LANES;
-    uint32_t index = MIN(wanted, count - 1);
-    int32_t head = (int32_t)(index % heads), row = (int32_t)(index / heads % arguments.rows);
-    int32_t sequence = (int32_t)(index / heads / arguments.rows);
+    uint32_t heads = (uint32_t)job->heads, groups = DIV_UP(arguments.rows, BWD_STATS_WARP_ROWS);
+    uint32_t warp = block_index() * SMALL_WARPS + wave_index(), group = warp / heads;
+    uint32_t wanted = group % groups * BWD_STATS_WARP_ROWS + lane_index() / BWD_STATS_LANES;
+    int32_t head = (int32_t)(warp % heads), row = (int32_t)MIN(wanted, arguments.rows - 1);
+    int32_t sequence = (int32_t)(group / groups);
+
+    if (sequence >= (int32_t)arguments.sequences)
+        return;
 
     float max = *VIEW_AT(const float, &job->stats.max, sequence, head, row, 0);
     float sum =
         view_is_present(&job->stats.sum) ? *VIEW_AT(const float, &job->stats.sum, sequence, head, row, 0) : 1;
-    float delta = wave_sum(lane_delta(job, sequence, head, row), BWD_STATS_LANES);
+    float delta = wave_sum(lane_delta(job, sequence, head, row), BWD_STATS_LANES) / dropout_factor(job);
     float log2_sum = fast_log2(sum);
     f32x4 stats = {__builtin_fmaf(max, SCORE_LOG2E, log2_sum), delta, max, log2_sum};
 
-    if (wanted == 0)
+    if (warp == 0 && wanted == 0)
         *(GLOBAL uint32_t *)arguments.counter = 0;
-    if (wanted < count && thread_index() % BWD_STATS_LANES == 0)
+    if (wanted < arguments.rows && thread_index() % BWD_STATS_LANES == 0)
         *(GLOBAL f32x4 *)VIEW_AT(float, &arguments.bwd_stats, sequence, head, row, 0) =
             max == -INFINITE ? (f32x4){0} : stats;
 }
@@ -78,5 +81,5 @@ KERNEL void hopper_sinks(const struct bwd_stats_arguments arguments)
     block_barrier();
     sum = wave_sum(warps[thread_index() % SMALL_WARPS], SMALL_WARPS);
     if (thread_index() == 0)
-        *VIEW_AT(float, &job->dsinks, 0, head, 0, 0) = sum;
+        *VIEW_AT(float, &job->dsinks, 0, head, 0, 0) = sum * dropout_factor(job);
 }

@@ -1,6 +1,7 @@
-/* The methods that run on Hopper's own kernels. docs/hopper.md says which jobs they suit. */
+/* The method that runs forward and backward jobs on Hopper's own kernels. docs/hopper.md says which it suits.
+ */
 #pragma once
 
 #include "kernels/gpu/plan.h"
 
-extern const struct gpu_method hopper_forward_method, hopper_backward_method;
+extern const struct gpu_method hopper_method;

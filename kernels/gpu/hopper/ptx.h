@@ -13,6 +13,17 @@ KERNEL_INLINE uint32_t shared_address(const SHARED void *pointer)
     return (uint32_t)(uintptr_t)pointer;
 }
 
+/* The compiler works out ahead of a loop whatever follows from thread_index(), and keeps it in registers.
+ * What follows from this is worked out where it is used. */
+KERNEL_INLINE uint32_t thread_index_here(void)
+{
+    uint32_t index;
+
+    __asm__ volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+    __builtin_assume(index < GPU_THREADS);
+    return index;
+}
+
 KERNEL_INLINE uint32_t block_count(void)
 {
     return (uint32_t)__nvvm_read_ptx_sreg_nctaid_x();
@@ -31,6 +42,55 @@ KERNEL_INLINE bool wave_elect(void)
 KERNEL_INLINE uint32_t wave_exchange_bits(uint32_t value, int flip)
 {
     return (uint32_t)__nvvm_shfl_sync_bfly_i32(ALL_LANES, (int)value, flip, WAVE_LANES - 1);
+}
+
+/* Orders the accesses of a warp's lanes to shared memory. */
+KERNEL_INLINE void wave_sync(void)
+{
+    __nvvm_bar_warp_sync(ALL_LANES);
+}
+
+/* Loads four 8 x 8 matrices of 16-bit elements. Lane l gives the address of row l % 8 of matrix l / 8, and
+ * gets from each matrix columns l % 4 * 2 and the next of row l / 4, or the same of its transpose. */
+KERNEL_INLINE u32x4 matrices_load(uint32_t address, bool transposed)
+{
+    uint32_t a, b, c, d;
+
+    if (transposed)
+        __asm__ volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                         : "=r"(a), "=r"(b), "=r"(c), "=r"(d)
+                         : "r"(address)
+                         : "memory");
+    else
+        __asm__ volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                         : "=r"(a), "=r"(b), "=r"(c), "=r"(d)
+                         : "r"(address)
+                         : "memory");
+    return (u32x4){a, b, c, d};
+}
+
+/* Clamps each half of a word, as an unsigned number. */
+KERNEL_INLINE uint32_t pairs_clamp(uint32_t pair, uint32_t low, uint32_t high)
+{
+    __asm__("max.u16x2 %0, %0, %1; min.u16x2 %0, %0, %2;" : "+&r"(pair) : "r"(low), "r"(high));
+    return pair;
+}
+
+/* Fills each half of a word with the top bit of its lower byte, or of its upper. */
+KERNEL_INLINE uint32_t pairs_from_sign(uint32_t pair, bool upper)
+{
+    uint32_t filled;
+
+    __asm__("prmt.b32 %0, %1, 0, %2;" : "=r"(filled) : "r"(pair), "r"(upper ? 0xBB99 : 0xAA88));
+    return filled;
+}
+
+/* With no branch around it, the assembler can interleave the work for several stores. */
+KERNEL_INLINE void vector_store_if(GLOBAL void *address, u32x4 words, bool condition)
+{
+    __asm__ volatile(
+        "{ .reg .pred p; setp.ne.u32 p, %5, 0; @p st.global.v4.u32 [%0], {%1, %2, %3, %4}; }" ::"l"(address),
+        "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "r"((uint32_t)condition));
 }
 
 /* Returns the counter's value and adds one to it, or after `last` sets it to zero. */

@@ -10,11 +10,14 @@
 #include "kernels/gpu/hopper/fragment.h"
 #include "kernels/gpu/hopper/rules.h"
 
-/* The most that one lane's weights in a row of a tile may add up to. fp16 holds sixteen times this. */
-#define SOFTMAX_LIMIT 4096.0f
+#define OUT_COLUMNS (DIM_V / DIM_SPLITS) /* of one consumer */
+
+/* The most that one lane's weights in a row of a tile may add up to. fp16 holds sixteen times its limit. bf16
+ * has fp32's range, so its limit lets scores rise by about 20 before the reference follows them. */
+#define SOFTMAX_LIMIT (ELEMENT == TYPE_BF16 ? 0x1p32f : 0x1p12f)
 
 struct softmax {
-    float to_log;       /* scores are dots if the job is plain, and else already natural logs */
+    float to_log;       /* scores are dots in a plain job with no bias, and else natural logs */
     float reference[2]; /* a score */
     float offset[2];    /* the reference in log2 units, if that is exact enough, and else 0 */
     float limit[2];     /* SOFTMAX_LIMIT, or without an offset negative, so that no tile passes */
@@ -24,7 +27,7 @@ struct softmax {
 KERNEL_INLINE struct softmax softmax_empty(const struct pass_arguments *arguments)
 {
     return (struct softmax){
-        .to_log = arguments->plain ? arguments->job.scale : 1,
+        .to_log = arguments->plain && !has_bias(&arguments->job) ? arguments->job.scale : 1,
         .reference = {-INFINITE, -INFINITE},
         .limit = {-1, -1},
     };
@@ -106,7 +109,7 @@ KERNEL_INLINE void softmax_step(struct softmax *softmax, bool is_first, float *s
         softmax_exponentiate(softmax, scores, weights, sums);
         if (!is_first) {
             UNROLL
-            for (int i = 0; i < DIM / 2; i++)
+            for (int i = 0; i < OUT_COLUMNS / 2; i++)
                 out[i] *= factors[fragment_half(i)];
         }
     }

@@ -27,6 +27,9 @@ extern struct chip_place chip_place;
 
 uint32_t chip_shared_address(const void *pointer);
 
+/* The eight elements at an aligned address in shared memory. */
+const uint16_t *chip_shared_row(uint32_t address);
+
 /* Every lane of the warp gives a value, and gets all 32. */
 const uint32_t *chip_share(uint32_t value);
 void chip_named_barrier(int number, int threads, bool waits);

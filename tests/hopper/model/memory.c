@@ -33,6 +33,13 @@ static char *shared_at(uint32_t address, uint32_t bytes)
     return gpu_shared + address - SHARED_START;
 }
 
+const uint16_t *chip_shared_row(uint32_t address)
+{
+    if (address % 16 != 0)
+        chip_fail("a matrix's row is not aligned");
+    return (const void *)shared_at(address, 16);
+}
+
 /* The eight 16-byte parts of a 128-byte row are permuted by the row's number. */
 static uint32_t swizzled(uint32_t address)
 {

@@ -4,6 +4,8 @@
 #include "kernels/gpu/target.h"
 
 #define shared_address(pointer) chip_shared_address((const void *)(uintptr_t)(pointer))
+#define thread_index_here thread_index
+#define wave_sync() (void)chip_share(0)
 #define block_count() (chip_place.blocks)
 #define wave_elect() (lane_index() == 0)
 #define wave_exchange_bits(value, flip) wave_read(value, lane_index() ^ (flip))
@@ -20,6 +22,37 @@
 #define tensor_load chip_tensor_load
 #define tensor_prefetch(map, ...) ((void)(map), (void)(__VA_ARGS__))
 #define select_by_bit(bits, bit, set, clear) ((bits) >> (bit) & 1 ? (set) : (clear))
+
+static inline u32x4 matrices_load(uint32_t address, bool transposed)
+{
+    const uint32_t *rows = chip_share(address), quad = lane_index() / 4, pair = lane_index() % 4 * 2;
+    u32x4 words = {0};
+
+    for (uint32_t matrix = 0; matrix < 4; matrix++) {
+        for (uint32_t i = 0; i < 2; i++) {
+            uint32_t row = transposed ? pair + i : quad, column = transposed ? quad : pair + i;
+
+            words[matrix] |= chip_shared_row(rows[matrix * 8 + row])[column] * (1U << 16 * i);
+        }
+    }
+    return words;
+}
+
+static inline void vector_store_if(GLOBAL void *address, u32x4 words, bool condition)
+{
+    if (condition)
+        *(GLOBAL u32x4 *)address = words;
+}
+
+static inline uint32_t pairs_clamp(uint32_t pair, uint32_t low, uint32_t high)
+{
+    return CLAMP(pair & 0xFFFF, low & 0xFFFF, high & 0xFFFF) | CLAMP(pair >> 16, low >> 16, high >> 16) << 16;
+}
+
+static inline uint32_t pairs_from_sign(uint32_t pair, bool upper)
+{
+    return (pair >> (upper ? 15 : 7) & 0x10001) * 0xFFFF;
+}
 
 static inline uint32_t counter_advance(uint64_t address, uint32_t last)
 {

@@ -18,14 +18,16 @@
 #define pack_fp16(low, high) (chip_round(TYPE_FP16, low) | chip_round(TYPE_FP16, high) << 16)
 #define pack_bf16(low, high) (chip_round(TYPE_BF16, low) | chip_round(TYPE_BF16, high) << 16)
 
-static inline bool wave_any(bool condition)
+#define wave_any(condition) (wave_ballot(condition) != 0)
+
+static inline uint64_t wave_ballot(bool condition)
 {
     const uint32_t *conditions = chip_share(condition);
-    uint32_t any = 0;
+    uint64_t ballot = 0;
 
     for (int lane = 0; lane < WAVE_LANES; lane++)
-        any |= conditions[lane];
-    return any;
+        ballot |= (uint64_t)conditions[lane] << lane;
+    return ballot;
 }
 
 /* Unrolled for the host, the kernels would only take longer to compile. */
