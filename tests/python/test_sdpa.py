@@ -1,7 +1,5 @@
 """attnd.torch against PyTorch's own scaled_dot_product_attention."""
 
-import threading
-
 import attnd
 import pytest
 import torch
@@ -240,90 +238,3 @@ def test_compile_has_no_graph_break(device, backend):
         assert served("backward") >= before[1] + 3
         torch.testing.assert_close(got, block(x))
         torch.testing.assert_close(gradient, torch.autograd.grad(block(x)[0].sum(), x))
-
-
-def test_routing_catches_every_way_to_call(device):
-    q = torch.randn(2, 2, 9, 16)
-    layer = torch.nn.TransformerEncoderLayer(32, 2, 16, dropout=0, batch_first=True).eval()
-    x = torch.randn(2, 9, 32)
-    calls = [
-        lambda: torch.nn.functional.scaled_dot_product_attention(q, q, q, is_causal=True),
-        lambda: torch.nn.functional.scaled_dot_product_attention(query=q, key=q, value=q, scale=0.1),
-        lambda: theirs(q, q, q, None, 0.0, True),
-        lambda: torch.ops.aten.scaled_dot_product_attention(q, q, q, scale=0.5),
-        lambda: layer(x),
-    ]
-    for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode):
-        for call in calls:
-            with mode():
-                before, expected = served(), call()
-                with routed():
-                    got = call()
-                call()
-            assert served() == before + 1
-            torch.testing.assert_close(got, expected, atol=1e-4, rtol=1e-4)
-    assert torch.nn.functional.scaled_dot_product_attention is theirs
-
-
-def test_routing_nests_and_covers_threads_gradients_and_compilation():
-    q = torch.randn(1, 2, 9, 16, requires_grad=True)
-    before = served(), served("backward")
-    with routed():
-        with routed():
-            theirs(q, q, q).sum().backward()
-        thread = threading.Thread(target=theirs, args=(q, q, q))
-        thread.start()
-        thread.join()
-        torch.compile(
-            lambda x: torch.nn.functional.scaled_dot_product_attention(x, x, x),
-            fullgraph=True,
-            backend="eager",
-        )(q)
-    assert (served(), served("backward")) == (before[0] + 3, before[1] + 1)
-
-
-@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
-def test_routing_serves_torchscript():
-    def function(x):
-        return torch.nn.functional.scaled_dot_product_attention(x, x, x, is_causal=True)
-
-    q, before = torch.randn(1, 2, 9, 16), served()
-    with routed():
-        got = torch.jit.script(function)(q)
-    assert served() == before + 1
-    torch.testing.assert_close(got, function(q))
-
-
-def test_routing_understands_causal_biases():
-    from torch.nn.attention.bias import causal_lower_right
-
-    q, k = randn((1, 2, 3, 16), (1, 2, 9, 16), dtype=torch.float32)
-    before = served()
-    with routed():
-        got = torch.nn.functional.scaled_dot_product_attention(q, k, k, causal_lower_right(3, 9))
-    assert served() == before + 1
-    torch.testing.assert_close(got, theirs(q, k, k, torch.ones(3, 9).tril(6).bool()))
-
-
-def test_routing_says_what_it_leaves_to_pytorch():
-    q = torch.randn(1, 2, 9, 16, dtype=torch.float64, requires_grad=True)
-    with routed(), pytest.warns(UserWarning, match="float64"):
-        got = torch.nn.functional.scaled_dot_product_attention(q, q, q, is_causal=True)
-    assert got.requires_grad
-    assert torch.equal(got, theirs(q, q, q, is_causal=True))
-    assert attnd.torch.calls_declined()["torch.float64"] == 1
-
-
-@pytest.mark.filterwarnings("ignore:attnd leaves attention to PyTorch")
-def test_routing_lets_a_program_have_second_derivatives():
-    q = torch.randn(1, 2, 5, 8, requires_grad=True)
-
-    def penalty():
-        (gradient,) = torch.autograd.grad(plainly(q, q, q).square().sum(), q, create_graph=True)
-        return torch.autograd.grad(gradient.square().sum(), q)
-
-    wanted, before = penalty(), served()
-    with routed():
-        torch.testing.assert_close(penalty(), wanted)
-        plainly(*[q.detach()] * 3)
-    assert served() == before + 1

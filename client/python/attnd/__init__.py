@@ -14,9 +14,9 @@ from ._error import Error, InvalidError
 
 if TYPE_CHECKING:
     from ._cache import KVCache, cached_attention
+    from ._counts import calls_served
     from ._functions import attention, attention_backward, dropout_mask, empty, merge
     from ._options import Options
-    from ._run import calls_served
     from ._session import Daemon, connect
 
 __all__ = [
@@ -39,9 +39,9 @@ __version__: str = _abi.client().attnd_version().decode()
 # These import NumPy. `python -m attnd run` must not, before its program has set up the environment.
 _HOMES = {
     "_cache": ("KVCache", "cached_attention"),
+    "_counts": ("calls_served",),
     "_functions": ("attention", "attention_backward", "dropout_mask", "empty", "merge"),
     "_options": ("Options",),
-    "_run": ("calls_served",),
     "_session": ("Daemon", "connect"),
 }
 

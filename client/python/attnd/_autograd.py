@@ -8,9 +8,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-from . import _array, _results
+from . import _array, _flops, _results
 from ._op import OPTION_TYPES, SCALAR_OPTIONS, TENSOR_OPTIONS, Scalars, Tensors, given
 from ._run import run
 
@@ -108,6 +110,7 @@ def input_gradients(
     if _are_real(tensors) and not _are_recorded(tensors) and torch._C._has_storage(dout):
         gradients = run_backward(with_dbias, tensors, scalars)
     else:
+        _add_flop_formulas()
         op = _TransformedBackward.apply if _is_transformed() else torch.ops.attnd.backward.default
         gradients = given(_GRADIENTS, op(with_dbias, *_flatten(_BACKWARD, tensors, scalars)))
     return [gradients.get("d" + name) if wanted.get(name) else None for name in names]
@@ -150,6 +153,26 @@ torch.library.register_autograd("attnd::forward", _differentiate, setup_context=
 torch.library.register_autograd("attnd::backward", _refuse_second_derivative)
 
 
+_FLOP_FORMULAS = {
+    torch.ops.attnd.forward: lambda *arguments, **_: _flops.forward(*_unflatten(_FORWARD, arguments)),
+    torch.ops.attnd.backward: lambda _, *arguments, **__: _flops.backward(*_unflatten(_BACKWARD, arguments)),
+}
+
+
+def flop_formulas(mode: Any) -> dict[Any, Any] | None:
+    """Those of a dispatch mode that counts FLOPs."""
+    return getattr(getattr(mode, "counter", mode), "flop_registry", None)
+
+
+def _add_flop_formulas() -> None:
+    """To the counters that are open. Registering them ahead would import Triton into every program."""
+    if torch.compiler.is_compiling():
+        return
+    for mode in _get_current_dispatch_mode_stack():
+        if (formulas := flop_formulas(mode)) is not None:
+            formulas.update(_FLOP_FORMULAS | formulas)
+
+
 class _Recorded(torch.autograd.Function):
     """attnd::forward for autograd alone. Each argument costs time, so `inputs` are just `tensors`' values."""
 
@@ -183,6 +206,22 @@ class _Transformed(torch.autograd.Function):
     setup_context = staticmethod(_save)
     backward = staticmethod(_differentiate)
     jvp = staticmethod(_refuse_forward_mode)
+
+
+class _AtOneLevel(torch.autograd.function._SingleLevelFunction):
+    """The same within a kernel of the dispatcher, where torch.func has already begun on a level of `grad`."""
+
+    forward = staticmethod(_Transformed.forward)
+    setup_context = staticmethod(_save)
+    backward = staticmethod(_differentiate)
+
+
+def _apply_transformed(*arguments: Any) -> Any:
+    front = torch._C.DispatchKey.FuncTorchDynamicLayerFrontMode
+    if torch.compiler.is_compiling() or not torch._C._dispatch_tls_is_dispatch_key_excluded(front):
+        return _Transformed.apply(*arguments)  # type: ignore[no-untyped-call]
+    with enable_single_level_autograd_function():
+        return _AtOneLevel.apply(*arguments)
 
 
 class _TransformedBackward(torch.autograd.Function):
@@ -318,6 +357,7 @@ def forward(
         results = _Recorded.apply(tensors, scalars, with_lse, *tensors.values())  # type: ignore[no-untyped-call]
         result, lse = results if with_lse else (results, None)
     else:
-        op = _Transformed.apply if _is_transformed() else torch.ops.attnd.forward.default
+        _add_flop_formulas()
+        op = _apply_transformed if _is_transformed() else torch.ops.attnd.forward.default
         result, lse, _ = op(*_flatten(_FORWARD, tensors, scalars))
     return result if out is None else out.copy_(result), lse

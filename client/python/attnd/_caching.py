@@ -148,11 +148,9 @@ class _ModelCache(Cache):
 
     @torch.compiler.disable
     def get_mask_sizes(self, query_length: Any, layer_idx: int = 0) -> tuple[int, int]:
-        """Older releases pass the queries' indices, which follow from `get_seq_length`."""
-        call = _current_call()
-        if isinstance(query_length, Tensor):
-            return call.told_length + len(query_length), 0
-        return max(call.lengths) + query_length, 0
+        """Older releases pass the queries' indices."""
+        added = len(query_length) if isinstance(query_length, Tensor) else query_length
+        return max(_current_call().lengths) + added, 0
 
     @property
     def layers(self) -> Any:  # type: ignore[override]

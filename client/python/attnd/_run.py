@@ -7,15 +7,9 @@ import functools
 from collections.abc import Callable, Sequence
 
 from . import _abi, _array, _op, _session
+from ._counts import count_served
 from ._error import Error
 from ._op import Scalars, Tensors
-
-served = dict.fromkeys(_abi.KINDS, 0)
-
-
-def calls_served() -> dict[str, int]:
-    """How many ops attnd has run for this process, by kind: "forward", "backward" and so on."""
-    return dict(served)
 
 
 @functools.cache
@@ -29,7 +23,7 @@ def run(kind: str, tensors: Tensors, scalars: Scalars) -> None:
     session = _session.current()
     if session.direct and getattr(next(iter(tensors.values())), "is_cuda", False):
         _direct_launch()(kind, tensors, scalars)
-        served[kind] += 1
+        count_served(kind)
         return
 
     connection = session.connection()
@@ -70,4 +64,4 @@ def run_on(
     else:
         with connection.host.lend(kind, tensors, scalars) as described:
             send(described, None)
-    served[kind] += 1
+    count_served(kind)

@@ -14,9 +14,9 @@ from torch import Tensor
 
 from . import _autograd, _results, _session
 from ._autograd import PLAIN_TYPES, is_traced
+from ._counts import count_served
 from ._direct import ALIGNMENT, Plan, thread
 from ._op import SCALAR_OPTIONS, Scalars, Tensors, split
-from ._run import served
 
 _REPEATABLE = frozenset(SCALAR_OPTIONS) - {"dropout"}
 
@@ -65,7 +65,7 @@ def attend(
     out = torch.empty_like(q)
     addresses.append(out.data_ptr())
     plan.launch(addresses)
-    served["forward"] += 1
+    count_served("forward")
     return out
 
 
@@ -90,7 +90,7 @@ class _Recorded(torch.autograd.Function):
         plan, addresses, others = call
         out, stats = torch.empty_like(q), q.new_empty(plan.shapes[-1], dtype=torch.float32)
         plan.launch((*addresses, out.data_ptr(), stats.data_ptr()))
-        served["forward"] += 1
+        count_served("forward")
         ctx.save_for_backward(out, stats, q, k, v, *others.values())
         ctx.plan, ctx.names, ctx.scalars = plan, ("q", "k", "v", *others), plan.scalars
         return out
@@ -121,7 +121,7 @@ def _launch_backward(ctx: Any, tensors: tuple[Tensor, ...]) -> list[Tensor] | No
         named = dict(zip(("dout", "out", "stats", *ctx.names), tensors, strict=True))
         plan = thread.remember(key, Plan("backward", named | {"dq": dq, "dk": dk, "dv": dv}, ctx.scalars))
     plan.launch((*addresses, dq.data_ptr(), dk.data_ptr(), dv.data_ptr()))
-    served["backward"] += 1
+    count_served("backward")
     return [dq, dk, dv]
 
 
