@@ -4,6 +4,7 @@ import inspect
 import itertools
 import math
 
+import attnd
 import pytest
 import torch
 from attnd import flash_attn as flash
@@ -200,3 +201,37 @@ def test_autocast_changes_nothing(device):
     with torch.autocast(device.type, dtype=torch.float16):
         assert torch.equal(flash.flash_attn_func(q, k, v), wanted)
         assert_near(flash.flash_attn_with_kvcache(q, k, v), wanted.double(), wanted)
+
+
+def test_errors_name_the_callers_arguments(device):
+    q, new, cache = randn((2, 1, 4, 16), (2, 1, 2, 16), (2, 8, 2, 16))
+    rows, offsets, table = q.expand(2, 3, 4, 16), int32(0, 2), torch.ones(4, 8)
+
+    def cached(*arguments, **named):
+        return flash.flash_attn_with_kvcache(q, cache, cache.clone(), *arguments, **named)
+
+    for message, call in {
+        "cache_seqlens: is 9": lambda: cached(cache_seqlens=9),
+        "cache_seqlens: is 8 and k adds 1": lambda: cached(new, new, cache_seqlens=8),
+        "cache_seqlens: dtype": lambda: cached(cache_seqlens=torch.tensor([1.0, 2.0])),
+        "cache_leftpad: ": lambda: cached(cache_leftpad=int32(0, 0, 0)),
+        "cache_batch_idx: ": lambda: cached(cache_batch_idx=int32(0, 0, 0)),
+        "k: .* k_cache": lambda: cached(q, new, cache_seqlens=1),
+        "rotary_cos: has 4 rows": lambda: cached(new, new, table, table, cache_seqlens=4),
+        "softmax_scale: ": lambda: flash.flash_attn_func(q, new, new, softmax_scale=math.inf),
+        "dropout_p: ": lambda: flash.flash_attn_func(q, new, new, dropout_p=1.5),
+        "alibi_slopes: ": lambda: flash.flash_attn_func(q, new, new, alibi_slopes=torch.ones(3)),
+        "kv: ": lambda: flash.flash_attn_kvpacked_func(q, torch.stack((new, new), 2).half()),
+        "cu_seqlens: ": lambda: flash.flash_attn_varlen_qkvpacked_func(rows, offsets.float(), 2),
+    }.items():
+        with pytest.raises(attnd.InvalidError, match="^" + message):
+            call()
+
+
+def test_merge_takes_the_lse_of_a_part_with_no_keys(device):
+    q, k, v = randn(*[(1, 8, 2, 16)] * 3)
+    full, empty = (
+        flash.flash_attn_with_kvcache(q, k, v, cache_seqlens=n, return_softmax_lse=True) for n in (8, 0)
+    )
+    torch.testing.assert_close(attnd.merge(*full, *empty), full)
+    torch.testing.assert_close(attnd.merge(*empty, *full), full)

@@ -213,35 +213,3 @@ def test_run_starts_a_program_as_python_does(tmp_path, program):
         return subprocess.check_output([sys.executable, *before, *program, "--flag"], cwd=tmp_path)
 
     assert output("-m", "attnd", "run", "--no-flash-attn") == output()
-
-
-def test_run_answers_what_diffusers_and_modernbert_import(python):
-    source = """
-        import torch
-        from flash_attn import flash_attn_func
-        from flash_attn.flash_attn_interface import _wrapped_flash_attn_backward, _wrapped_flash_attn_forward
-        from flash_attn.layers.rotary import RotaryEmbedding
-        from flash_attn.ops.triton.rotary import apply_rotary
-        from torch.testing import assert_close
-
-        q, dout, k, v = *torch.randn(2, 2, 7, 2, 8), *torch.randn(2, 2, 5, 2, 8)
-        inputs = [x.clone().requires_grad_() for x in (q, k, v)]
-        torch.manual_seed(1)
-        wanted = flash_attn_func(*inputs, 0.2, 0.3, True, (3, -1))
-        options = 0.2, 0.3, True, 3, -1, 0.0, None, False
-        torch.manual_seed(1)
-        out, lse, _, rng_state = _wrapped_flash_attn_forward(q, k, v, *options)
-        gradients = tuple(torch.empty_like(x) for x in inputs)
-        _wrapped_flash_attn_backward(dout, q, k, v, out, lse, *gradients, *options, rng_state)
-        assert_close((out, gradients), (wanted, torch.autograd.grad(wanted, inputs, dout)))
-
-        qkv, rotary = torch.randn(1, 6, 3, 2, 8), RotaryEmbedding(8, base=100)
-        turned = rotary(qkv.clone())
-        angles = torch.arange(6.0)[:, None, None, None] * 100 ** -(torch.arange(4) / 4)
-        pairs = torch.complex(*qkv[0, :, :2].chunk(2, -1)) * torch.exp(1j * angles)
-        assert_close(turned[0, :, :2], torch.cat((pairs.real, pairs.imag), -1))
-        for part in turned[:, :, :2].unbind(2):
-            apply_rotary(part, rotary._cos_cached, rotary._sin_cached, inplace=True, conjugate=True)
-        assert_close(turned, qkv)
-    """
-    python(source, before=["-m", "attnd", "run"])

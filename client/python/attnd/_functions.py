@@ -135,10 +135,16 @@ def expect_no_gradient(tensors: _op.Tensors, function: str) -> None:
 def merge(
     a_out: ArrayT, a_lse: ArrayT, b_out: ArrayT, b_lse: ArrayT, *, layout: Layout = "bshd"
 ) -> tuple[ArrayT, ArrayT]:
-    """Combines the (out, lse) of the same queries over two disjoint sets of keys. It has no gradient."""
+    """Combines the (out, lse) of the same queries over two disjoint sets of keys. It has no gradient.
+
+    A row that saw no key may have an lse of -inf, or of +inf as in flash-attention.
+    """
     tensors, scalars = {"a_out": a_out, "a_lse": a_lse, "b_out": b_out, "b_lse": b_lse}, {"layout": layout}
     _array.expect_together(tensors)
     expect_no_gradient(tensors, "merge")
+    for name in ("a_lse", "b_lse"):
+        library: Any = sys.modules["torch"] if _array.is_tensor(tensors[name]) else np
+        tensors[name] = library.nan_to_num(tensors[name], nan=math.nan, posinf=-math.inf, neginf=-math.inf)
     out, lse = _array.new_like(a_out), _results.new_lse("a_out", a_out, scalars)
     run("merge", tensors | {"out": out, "lse": lse}, scalars)
     return out, lse

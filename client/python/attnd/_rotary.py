@@ -11,7 +11,7 @@ from ._error import InvalidError
 def rotate_at(x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor, interleaved: bool) -> Tensor:
     """x is [..., heads, head dim] and `positions` is [...]. The tables are [length, rotated dims / 2]."""
     if cos.ndim != 2 or cos.shape != sin.shape or 2 * cos.shape[1] > x.shape[-1]:
-        raise InvalidError("rotary_cos: it and rotary_sin must both be [length, at most half the head dim]")
+        raise InvalidError("cos: it and sin must both be [length, at most half the head dim]")
     half = cos.shape[1]
     cos, sin = (table[positions].unsqueeze(-2).float() for table in (cos, sin))
     turning = x[..., : 2 * half].float()
@@ -24,9 +24,24 @@ def rotate_at(x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor, interleave
     return torch.cat((turned.flatten(-2).to(x.dtype), x[..., 2 * half :]), dim=-1)
 
 
-def rotate(x: Tensor, cos: Tensor, sin: Tensor, first: Tensor, interleaved: bool, advances: bool) -> Tensor:
+def rotate_packed(
+    x: Tensor, cos: Tensor, sin: Tensor, first: int | Tensor, interleaved: bool, cu_seqlens: Tensor | None
+) -> Tensor:
+    """x is [total, heads, head dim], or without `cu_seqlens` as for `rotate`."""
+    if cu_seqlens is None:
+        return rotate(x, cos, sin, first, interleaved, True)
+    rows = torch.arange(x.shape[0], device=x.device)
+    sequences = torch.bucketize(rows, cu_seqlens[1:-1], right=True)
+    return rotate_at(x, cos, sin, rows + (first - cu_seqlens[:-1])[sequences], interleaved)
+
+
+def rotate(
+    x: Tensor, cos: Tensor, sin: Tensor, first: int | Tensor, interleaved: bool, advances: bool
+) -> Tensor:
     """x is [batch, length, heads, head dim], and each sequence's first row stands at `first`."""
-    positions = first.reshape(-1, 1)
-    if advances:
-        positions = positions + torch.arange(x.shape[1], device=x.device)
-    return rotate_at(x, cos, sin, positions, interleaved)
+    rows = x.shape[1] if advances else 1
+    if isinstance(first, Tensor):
+        first = first.reshape(-1, 1)
+    elif not 0 <= first <= len(cos) - rows:
+        raise InvalidError(f"cos: has {len(cos)} rows, but {rows} are needed from position {first}")
+    return rotate_at(x, cos, sin, first + torch.arange(rows, device=x.device), interleaved)

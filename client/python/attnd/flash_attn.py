@@ -8,16 +8,14 @@ Beyond flash-attention, they may be float32, on the CPU, and of head dims to 512
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import _autograd, _rotary, _shortcut
+from . import _autograd, _flash, _rotary, _shortcut
 from ._error import InvalidError
 from ._op import Scalars, Tensors
-from ._run import run
 
 __all__ = [
     "flash_attn_func",
@@ -30,65 +28,41 @@ __all__ = [
 ]
 
 
-def _scalars(scale: float | None, causal: bool, window_size: tuple[int, int], softcap: float) -> Scalars:
-    scalars: Scalars = {"causal": causal}
-    left, right = window_size
-    if scale is not None:
-        scalars["scale"] = scale
-    if left >= 0:
-        scalars["window_left"] = left
-    if right >= 0:
-        scalars["window_right"] = right
-    if softcap > 0:
-        scalars["softcap"] = softcap
-    return scalars
+_KV = {"k": "kv", "v": "kv"}
+_QKV = {"q": "qkv", "k": "qkv", "v": "qkv"}
+_QKV |= {name + end: name for name in ("cu_seqlens", "max_seqlen") for end in ("_q", "_k")}
+_KVCACHE = {"k": "k_cache", "v": "v_cache", "k_new": "k", "v_new": "v"}
+_KVCACHE |= {"k_lengths": "cache_seqlens", "k_first": "cache_leftpad"}
 
 
 def _translate(_q: Tensor, _k: Tensor, _v: Tensor, *arguments: Any) -> Scalars:
-    return _scalars(*arguments)
-
-
-def _flash_lse(lse: Tensor) -> Tensor:
-    """flash-attention marks a row that sees no key with +inf."""
-    return lse.masked_fill(lse == -math.inf, math.inf)
-
-
-def _dropout_signs(tensors: Tensors, scalars: Scalars) -> Tensor:
-    """S_dmask: +1 for a score that was kept and -1 for one that was dropped. Empty without dropout."""
-    q = tensors["q"]
-    if "dropout" not in scalars:
-        return q.new_empty(0)  # type: ignore[no-any-return]
-    if "cu_seqlens_q" in tensors:
-        shape = (
-            len(tensors["cu_seqlens_q"]) - 1,
-            q.shape[1],
-            scalars["max_seqlen_q"],
-            scalars["max_seqlen_k"],
-        )
-    else:
-        shape = (q.shape[0], q.shape[2], q.shape[1], tensors["k"].shape[1])
-    keep = torch.ones(shape, dtype=torch.bool, device=q.device)
-    given = {name: tensors[name] for name in ("rng_state", "cu_seqlens_q", "cu_seqlens_k") if name in tensors}
-    run("dropout_mask", {"keep": keep} | given, {"dropout": scalars["dropout"]})
-    return keep.to(q.dtype) * 2 - 1
+    return _flash.scalars(*arguments)
 
 
 def _attend(
+    names: dict[str, str],
     tensors: Tensors,
     scalars: Scalars,
     dropout_p: float,
+    softmax_scale: float | None,
+    causal: bool,
+    window_size: tuple[int, int],
+    softcap: float,
     alibi_slopes: Tensor | None,
     deterministic: bool,
     return_attn_probs: bool,
 ) -> Any:
+    scalars = scalars | _flash.scalars(softmax_scale, causal, window_size, softcap)
     if dropout_p:
         scalars["dropout"] = dropout_p
     if deterministic:
         scalars["deterministic"] = True
     if alibi_slopes is not None:
         tensors["alibi"] = alibi_slopes.detach()
-    out, lse = _autograd.forward(tensors, scalars, return_attn_probs, casts=False)
-    return (out, _flash_lse(lse), _dropout_signs(tensors, scalars)) if return_attn_probs else out
+    out, lse = _flash.in_own_words(names, _autograd.forward, tensors, scalars, return_attn_probs, casts=False)
+    return (
+        (out, _flash.softmax_lse(lse), _flash.dropout_signs(tensors, scalars)) if return_attn_probs else out
+    )
 
 
 def _unpack(name: str, packed: Tensor, count: int, rank: int) -> tuple[Tensor, ...]:
@@ -113,13 +87,13 @@ def flash_attn_func(
 ) -> Any:
     """Returns out, or with `return_attn_probs` (out, softmax_lse, S_dmask), where S_dmask has only signs."""
     if not dropout_p and alibi_slopes is None and not return_attn_probs:
-        out = _shortcut.attend(q, k, v, None, _translate, softmax_scale, causal, tuple(window_size), softcap)
-        if out is not None:
+        scoring = softmax_scale, causal, tuple(window_size), softcap
+        if (
+            out := _flash.in_own_words({}, _shortcut.attend, q, k, v, None, _translate, *scoring)
+        ) is not None:
             return out
-    scalars = _scalars(softmax_scale, causal, window_size, softcap)
-    return _attend(
-        {"q": q, "k": k, "v": v}, scalars, dropout_p, alibi_slopes, deterministic, return_attn_probs
-    )
+    options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
+    return _attend({}, {"q": q, "k": k, "v": v}, {}, *options, return_attn_probs)
 
 
 def flash_attn_kvpacked_func(
@@ -136,10 +110,8 @@ def flash_attn_kvpacked_func(
 ) -> Any:
     """`flash_attn_func` with kv as [batch, length, 2, heads, head dim]."""
     k, v = _unpack("kv", kv, 2, 5)
-    scalars = _scalars(softmax_scale, causal, window_size, softcap)
-    return _attend(
-        {"q": q, "k": k, "v": v}, scalars, dropout_p, alibi_slopes, deterministic, return_attn_probs
-    )
+    options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
+    return _attend(_KV, {"q": q, "k": k, "v": v}, {}, *options, return_attn_probs)
 
 
 def flash_attn_qkvpacked_func(
@@ -155,10 +127,8 @@ def flash_attn_qkvpacked_func(
 ) -> Any:
     """`flash_attn_func` with qkv as [batch, length, 3, heads, head dim]."""
     q, k, v = _unpack("qkv", qkv, 3, 5)
-    scalars = _scalars(softmax_scale, causal, window_size, softcap)
-    return _attend(
-        {"q": q, "k": k, "v": v}, scalars, dropout_p, alibi_slopes, deterministic, return_attn_probs
-    )
+    options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
+    return _attend(_QKV, {"q": q, "k": k, "v": v}, {}, *options, return_attn_probs)
 
 
 def flash_attn_varlen_func(
@@ -185,11 +155,9 @@ def flash_attn_varlen_func(
         tensors["cu_seqlens_k"] = cu_seqlens_k
     else:
         tensors.update(block_table=block_table, k_lengths=cu_seqlens_k.diff())
-    scalars = _scalars(softmax_scale, causal, window_size, softcap)
-    # Callers often pass the tensor that max() gave them.
-    for name, longest in (("max_seqlen_q", max_seqlen_q), ("max_seqlen_k", max_seqlen_k)):
-        scalars[name] = longest.item() if isinstance(longest, Tensor) else longest
-    return _attend(tensors, scalars, dropout_p, alibi_slopes, deterministic, return_attn_probs)
+    options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
+    scalars = _flash.longest(max_seqlen_q, max_seqlen_k)
+    return _attend({"k_lengths": "cu_seqlens_k"}, tensors, scalars, *options, return_attn_probs)
 
 
 def flash_attn_varlen_kvpacked_func(
@@ -211,9 +179,8 @@ def flash_attn_varlen_kvpacked_func(
     """`flash_attn_varlen_func` with kv as [total, 2, heads, head dim]."""
     k, v = _unpack("kv", kv, 2, 4)
     options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
-    return flash_attn_varlen_func(
-        q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, *options, return_attn_probs
-    )
+    tensors = {"q": q, "k": k, "v": v, "cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
+    return _attend(_KV, tensors, _flash.longest(max_seqlen_q, max_seqlen_k), *options, return_attn_probs)
 
 
 def flash_attn_varlen_qkvpacked_func(
@@ -232,9 +199,8 @@ def flash_attn_varlen_qkvpacked_func(
     """`flash_attn_varlen_func` with qkv as [total, 3, heads, head dim]."""
     q, k, v = _unpack("qkv", qkv, 3, 4)
     options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
-    return flash_attn_varlen_func(
-        q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, *options, return_attn_probs
-    )
+    tensors = {"q": q, "k": k, "v": v, "cu_seqlens_q": cu_seqlens, "cu_seqlens_k": cu_seqlens}
+    return _attend(_QKV, tensors, _flash.longest(max_seqlen, max_seqlen), *options, return_attn_probs)
 
 
 def _cache_tensors(
@@ -242,6 +208,7 @@ def _cache_tensors(
     k_cache: Tensor,
     v_cache: Tensor,
     lengths: int | Tensor | None,
+    added: int,
     batch_index: Tensor | None,
     block_table: Tensor | None,
 ) -> Tensors:
@@ -254,9 +221,15 @@ def _cache_tensors(
         tensors["block_table"] = block_table
     elif k_cache.shape[0] > q.shape[0]:
         tensors.update(k=k_cache[: q.shape[0]], v=v_cache[: q.shape[0]])
+    capacity = k_cache.shape[1] * (1 if block_table is None else block_table.shape[-1])
     if lengths is None:
-        lengths = k_cache.shape[1] * (1 if block_table is None else block_table.shape[-1])
+        lengths = capacity
     if not isinstance(lengths, Tensor):
+        # In a GPU's memory, the length could no longer be checked.
+        if not 0 <= lengths <= capacity - added:
+            raise InvalidError(
+                f"cache_seqlens: is {lengths} and k adds {added}, but k_cache holds {capacity}"
+            )
         lengths = torch.full(q.shape[:1], lengths, dtype=torch.int32, device=q.device)
     tensors["k_lengths"] = lengths
     return tensors
@@ -289,19 +262,30 @@ def flash_attn_with_kvcache(
     """
     if k is not None and cache_seqlens is None:
         raise InvalidError("cache_seqlens: is missing; it says where k and v go")
-    tensors = _cache_tensors(q, k_cache, v_cache, cache_seqlens, cache_batch_idx, block_table)
+    for name, tensor in (("q", q), ("k_cache", k_cache), ("v_cache", v_cache), ("k", k), ("v", v)):
+        if tensor is not None and tensor.ndim != 4:
+            raise InvalidError(f"{name}: has {tensor.ndim} axes but must have 4")
+    added = 0 if k is None else k.shape[1]
+    tensors = _cache_tensors(q, k_cache, v_cache, cache_seqlens, added, cache_batch_idx, block_table)
     if rotary_cos is not None or rotary_sin is not None:
         if rotary_cos is None or rotary_sin is None or k is None:
             raise InvalidError("rotary_cos: needs rotary_sin, k and v")
-        first = tensors["k_lengths"]
+        first = cache_seqlens if isinstance(cache_seqlens, int) else tensors["k_lengths"]
         # Without a causal mask or a window, every query stands at the first new key.
         advances = causal or max(window_size) >= 0
-        tensors["q"] = _rotary.rotate(q, rotary_cos, rotary_sin, first, rotary_interleaved, advances)
-        k = _rotary.rotate(k, rotary_cos, rotary_sin, first, rotary_interleaved, True)
+        names, tables = (
+            {"cos": "rotary_cos", "sin": "rotary_sin"},
+            (rotary_cos, rotary_sin, first, rotary_interleaved),
+        )
+        tensors["q"] = _flash.in_own_words(names, _rotary.rotate, q, *tables, advances)
+        k = _flash.in_own_words(names, _rotary.rotate, k, *tables, True)
     for name, tensor in (("k_new", k), ("v_new", v), ("k_first", cache_leftpad), ("alibi", alibi_slopes)):
         if tensor is not None:
             tensors[name] = tensor
     tensors = {name: x.detach() if x.requires_grad else x for name, x in tensors.items()}
-    scalars = _scalars(softmax_scale, causal, window_size, softcap)
-    out, lse = _autograd.forward(tensors, scalars, return_softmax_lse, casts=False)
-    return (out, _flash_lse(lse)) if return_softmax_lse else out
+    scalars = _flash.scalars(softmax_scale, causal, window_size, softcap)
+    names = _KVCACHE if cache_batch_idx is None else _KVCACHE | {"block_table": "cache_batch_idx"}
+    out, lse = _flash.in_own_words(
+        names, _autograd.forward, tensors, scalars, return_softmax_lse, casts=False
+    )
+    return (out, _flash.softmax_lse(lse)) if return_softmax_lse else out

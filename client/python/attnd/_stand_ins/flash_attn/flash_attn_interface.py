@@ -1,30 +1,74 @@
-"""The module in which flash-attention defines its functions, and the two passes that diffusers calls."""
+"""The module in which flash-attention defines its functions, and its passes without autograd, which libraries
+for ring attention call."""
 
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import attnd
 import torch
+from attnd import _autograd, _flash
+from attnd._op import Scalars, Tensors
 from attnd.flash_attn import *  # noqa: F403
-from attnd.flash_attn import _dropout_signs, _flash_lse, _scalars
 from torch import Tensor
 
-
-def _options(
-    dropout_p: float, rng_state: Tensor | None, alibi_slopes: Tensor | None, *scoring: Any
-) -> dict[str, Any]:
-    dropout = {"dropout": dropout_p, "rng_state": rng_state} if dropout_p else {}
-    return _scalars(*scoring) | dropout | {"alibi": alibi_slopes}
+_NAMES = {"lse": "softmax_lse", "k_first": "leftpad_k"}
 
 
-def _wrapped_flash_attn_forward(
+@torch.no_grad()
+def _forward(
+    tensors: Tensors,
+    scalars: Scalars,
+    dropout_p: float,
+    alibi_slopes: Tensor | None,
+    return_softmax: bool,
+    lengths_name: str = "cu_seqlens_k",
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Gives out, softmax_lse, S_dmask and the rng_state that the backward pass takes."""
+    if dropout_p:
+        scalars["dropout"] = dropout_p
+    if alibi_slopes is not None:
+        tensors["alibi"] = alibi_slopes
+    names = _NAMES | {"k_lengths": lengths_name}
+    out, lse = _flash.in_own_words(names, _autograd.forward, tensors, scalars, True, casts=False)
+    rng_state = tensors["rng_state"] if dropout_p else out.new_zeros(2, dtype=torch.int64)
+    signs = _flash.dropout_signs(tensors, scalars if return_softmax else {})
+    return out, _flash.softmax_lse(lse), signs, rng_state
+
+
+@torch.no_grad()
+def _backward(
+    inputs: tuple[Tensor, ...],
+    gradients: tuple[Tensor | None, ...],
+    options: Scalars,
+    dropout_p: float,
+    rng_state: Tensor | None,
+) -> Tensor:
+    """Fills those of dq, dk and dv that are given, and gives each row's dout . out."""
+    dout, q, k, v, out, lse = inputs
+    if dropout_p:
+        if rng_state is None:
+            raise attnd.InvalidError("rng_state: is missing; give the one that the forward pass returned")
+        options = options | {"dropout": dropout_p, "rng_state": rng_state}
+    lse = lse.masked_fill(lse == math.inf, -math.inf)
+    results = _flash.in_own_words(_NAMES, attnd.attention_backward, dout, q, k, v, out, lse, **options)
+    for name, tensor in zip(("dq", "dk", "dv"), gradients, strict=True):
+        if tensor is None:
+            continue
+        if tensor.shape != results[name].shape:
+            raise attnd.InvalidError(
+                f"{name}: is {list(tensor.shape)} but must be {list(results[name].shape)}"
+            )
+        tensor.copy_(results[name])
+    return (dout.float() * out.float()).sum(-1).mT
+
+
+def _flash_attn_forward(
     q: Tensor,
     k: Tensor,
     v: Tensor,
     dropout_p: float,
-    softmax_scale: float,
+    softmax_scale: float | None,
     causal: bool,
     window_size_left: int,
     window_size_right: int,
@@ -32,30 +76,63 @@ def _wrapped_flash_attn_forward(
     alibi_slopes: Tensor | None,
     return_softmax: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Gives out, softmax_lse, S_dmask and the rng_state that the backward pass takes."""
-    rng_state = (
-        torch.randint(2**62, (2,), device=q.device) if dropout_p else q.new_zeros(2, dtype=torch.int64)
-    )
-    window = (window_size_left, window_size_right)
-    options = _options(dropout_p, rng_state, alibi_slopes, softmax_scale, causal, window, softcap)
-    with torch.no_grad(), torch.autocast(q.device.type, enabled=False):
-        out, lse = attnd.attention(q, k, v, return_lse=True, **options)
-    signs = _dropout_signs({"q": q, "k": k, "rng_state": rng_state}, options if return_softmax else {})
-    return out, _flash_lse(lse), signs, rng_state
+    scalars = _flash.scalars(softmax_scale, causal, (window_size_left, window_size_right), softcap)
+    return _forward({"q": q, "k": k, "v": v}, scalars, dropout_p, alibi_slopes, return_softmax)
 
 
-def _wrapped_flash_attn_backward(
+def _flash_attn_varlen_forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float,
+    softmax_scale: float | None,
+    causal: bool,
+    window_size_left: int = -1,
+    window_size_right: int = -1,
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    return_softmax: bool = False,
+    block_table: Tensor | None = None,
+    leftpad_k: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    zero_tensors: bool = False,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Packed results always start as zeros."""
+    scalars = _flash.scalars(softmax_scale, causal, (window_size_left, window_size_right), softcap)
+    scalars |= _flash.longest(max_seqlen_q, max_seqlen_k)
+    tensors = {"q": q, "k": k, "v": v, "cu_seqlens_q": cu_seqlens_q}
+    if block_table is None and leftpad_k is None and seqused_k is None:
+        return _forward(
+            tensors | {"cu_seqlens_k": cu_seqlens_k}, scalars, dropout_p, alibi_slopes, return_softmax
+        )
+
+    if block_table is None:
+        # Sequences with gaps between them are a cache with pages of one row.
+        rows = cu_seqlens_k[:-1, None] + torch.arange(scalars["max_seqlen_k"], device=k.device)
+        block_table, tensors["k"], tensors["v"] = rows.clamp(max=len(k) - 1).int(), k[:, None], v[:, None]
+    lengths, name = (cu_seqlens_k.diff(), "cu_seqlens_k") if seqused_k is None else (seqused_k, "seqused_k")
+    tensors.update(block_table=block_table, k_lengths=lengths)
+    if leftpad_k is not None:
+        tensors["k_first"] = leftpad_k
+    return _forward(tensors, scalars, dropout_p, alibi_slopes, return_softmax, name)
+
+
+def _flash_attn_backward(
     dout: Tensor,
     q: Tensor,
     k: Tensor,
     v: Tensor,
     out: Tensor,
     softmax_lse: Tensor,
-    dq: Tensor,
-    dk: Tensor,
-    dv: Tensor,
+    dq: Tensor | None,
+    dk: Tensor | None,
+    dv: Tensor | None,
     dropout_p: float,
-    softmax_scale: float,
+    softmax_scale: float | None,
     causal: bool,
     window_size_left: int,
     window_size_right: int,
@@ -64,12 +141,49 @@ def _wrapped_flash_attn_backward(
     deterministic: bool,
     rng_state: Tensor | None = None,
 ) -> Tensor:
-    """Fills dq, dk and dv, and gives each row's dout . out."""
-    window = (window_size_left, window_size_right)
-    options = _options(dropout_p, rng_state, alibi_slopes, softmax_scale, causal, window, softcap)
-    with torch.no_grad():
-        lse = softmax_lse.masked_fill(softmax_lse == math.inf, -math.inf)
-        gradients = attnd.attention_backward(dout, q, k, v, out, lse, deterministic=deterministic, **options)
-        for name, tensor in (("dq", dq), ("dk", dk), ("dv", dv)):
-            tensor.copy_(gradients[name])
-        return (dout.float() * out.float()).sum(-1).transpose(1, 2)
+    scalars = _flash.scalars(softmax_scale, causal, (window_size_left, window_size_right), softcap)
+    options = scalars | {"alibi": alibi_slopes, "deterministic": deterministic}
+    return _backward((dout, q, k, v, out, softmax_lse), (dq, dk, dv), options, dropout_p, rng_state)
+
+
+def _flash_attn_varlen_backward(
+    dout: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    softmax_lse: Tensor,
+    dq: Tensor | None,
+    dk: Tensor | None,
+    dv: Tensor | None,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float,
+    softmax_scale: float | None,
+    causal: bool,
+    window_size_left: int,
+    window_size_right: int,
+    softcap: float,
+    alibi_slopes: Tensor | None,
+    deterministic: bool,
+    rng_state: Tensor | None = None,
+    zero_tensors: bool = False,
+) -> Tensor:
+    scalars = _flash.scalars(softmax_scale, causal, (window_size_left, window_size_right), softcap)
+    options = scalars | _flash.longest(max_seqlen_q, max_seqlen_k)
+    options.update(
+        cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, alibi=alibi_slopes, deterministic=deterministic
+    )
+    return _backward((dout, q, k, v, out, softmax_lse), (dq, dk, dv), options, dropout_p, rng_state)
+
+
+def maybe_contiguous(x: Tensor | None) -> Tensor | None:
+    return x if x is None or x.stride(-1) == 1 else x.contiguous()
+
+
+_wrapped_flash_attn_forward = _flash_attn_forward
+_wrapped_flash_attn_backward = _flash_attn_backward
+_wrapped_flash_attn_varlen_forward = _flash_attn_varlen_forward
+_wrapped_flash_attn_varlen_backward = _flash_attn_varlen_backward

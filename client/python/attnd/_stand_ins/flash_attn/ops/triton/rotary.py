@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import torch
+from attnd import _rotary
 from torch import Tensor
-
-from ...layers.rotary import apply_rotary_emb
 
 
 def apply_rotary(
@@ -22,7 +21,7 @@ def apply_rotary(
     """`conjugate` turns the other way. Callers write their own gradient, so autograd sees nothing of this."""
     with torch.no_grad():
         sin = -sin if conjugate else sin
-        rotated = apply_rotary_emb(x, cos, sin, interleaved, False, seqlen_offsets, cu_seqlens, max_seqlen)
+        rotated = _rotary.rotate_packed(x, cos, sin, seqlen_offsets, interleaved, cu_seqlens)
         if inplace:
             x.data.copy_(rotated)
     return x if inplace else rotated
