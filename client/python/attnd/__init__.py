@@ -9,7 +9,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING
 
-from . import _abi
+from . import _abi, _fork
 from ._error import Error, InvalidError
 
 if TYPE_CHECKING:
@@ -52,7 +52,7 @@ if not TYPE_CHECKING:
             return importlib.import_module(f"{__name__}.{name}")
         for module, names in _HOMES.items():
             if name in names:
-                globals()[name] = getattr(importlib.import_module(f"{__name__}.{module}"), name)
+                globals()[name] = getattr(_fork.load(module), name)
                 return globals()[name]
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

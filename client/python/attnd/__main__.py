@@ -5,66 +5,27 @@ from __future__ import annotations
 import argparse
 import atexit
 import builtins
-import contextlib
-import importlib.abc
 import importlib.machinery
-import importlib.util
 import io
 import os
 import pkgutil
 import runpy
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 from types import ModuleType
-from typing import Any
 
-# Open for the rest of the process, since the program's threads may outlive its main module.
-_routing = contextlib.ExitStack()
-
-
-def _route() -> None:
-    from .torch import routed
-
-    _routing.enter_context(routed())
+from . import _launcher
+from ._tally import Tally
 
 
-class _RouteAfterTorch(importlib.abc.MetaPathFinder):
-    """Waits for the program to import PyTorch, since programs set its environment variables before that."""
-
-    def __init__(self) -> None:
-        self._is_searching = False
-
-    def find_spec(self, name: str, *_: Any, **__: Any) -> importlib.machinery.ModuleSpec | None:
-        if name != "torch" or self._is_searching:
-            return None
-        self._is_searching = True
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self._is_searching = False
-        if spec and spec.loader:
-            execute = spec.loader.exec_module
-
-            def execute_and_route(module: ModuleType) -> None:
-                execute(module)
-                sys.meta_path.remove(self)
-                _route()
-
-            spec.loader.exec_module = execute_and_route  # type: ignore[method-assign]
-        return spec
-
-
-def _report(pid: int) -> None:
+def _report(tally: Tally, pid: int) -> None:
     if os.getpid() != pid:
         return
-    from . import calls_served
-
-    served = calls_served()
-    line = f"attnd: served {served['forward'] + served['backward']} calls"
-    line += f" ({served['forward']} forward, {served['backward']} backward)"
-    if routing := sys.modules.get("attnd.torch"):
-        for reason, count in routing.calls_declined().items():
+    totals = tally.totals()
+    forward, backward = totals["served", "forward"], totals["served", "backward"]
+    line = f"attnd: served {forward + backward} calls ({forward} forward, {backward} backward)"
+    for (group, reason), count in totals.items():
+        if group == "declined":
             line += f"; left {count} to PyTorch for {reason}"
     print(line, file=sys.stderr)
 
@@ -76,7 +37,8 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         help="run a program with its attention computed by attnd",
         usage="%(prog)s [--no-flash-attn] [-m] PROGRAM [ARGUMENT ...]",
         description="Runs a Python program with PyTorch's scaled_dot_product_attention routed to attnd, and "
-        "with attnd as its flash_attn. Reports at the end how many calls attnd served.",
+        "with attnd as its flash_attn. Reports at the end how many calls attnd served."
+        " Its children count too.",
         epilog="example: python -m attnd run main.py --listen",
     )
     run.add_argument(
@@ -119,13 +81,7 @@ def _run_as_main(program: str, is_module: bool) -> None:
 def main() -> None:
     parsed = _parse(sys.argv[1:])
     sys.argv = parsed.program
-    if not parsed.no_flash_attn:
-        sys.path.insert(1, str(Path(__file__).with_name("_stand_ins")))
-    if "torch" in sys.modules:
-        _route()
-    else:
-        sys.meta_path.insert(0, _RouteAfterTorch())
-    atexit.register(_report, os.getpid())
+    atexit.register(_report, _launcher.start(not parsed.no_flash_attn), os.getpid())
     _run_as_main(sys.argv[0], parsed.is_module)
 
 

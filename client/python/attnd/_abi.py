@@ -21,6 +21,7 @@ from ctypes import (
 from pathlib import Path
 from typing import Any
 
+from . import _signals
 from ._error import Error, InvalidError
 
 # Where meson-python puts a wheel's libraries.
@@ -130,6 +131,7 @@ _CLIENT: dict[str, tuple[Any, ...]] = {
     "attnd_connect": (c_int, POINTER(ClientOptions), _MADE, _FAILURE),
     "attnd_disconnect": (None, c_void_p),
     "attnd_queue_new": (c_int, c_void_p, c_char_p, c_int, _MADE, _FAILURE),
+    "attnd_queue_free": (None, c_void_p),
     "attnd_queue_device": (c_int, c_void_p, c_void_p, POINTER(Device), _FAILURE),
     "attnd_buffer_new": (c_int, c_void_p, c_uint64, _MADE, _FAILURE),
     "attnd_buffer_import": (c_int, c_void_p, POINTER(Import), _MADE, _FAILURE),
@@ -138,6 +140,7 @@ _CLIENT: dict[str, tuple[Any, ...]] = {
     "attnd_submit": (c_int, c_void_p, POINTER(Op), _MADE, _FAILURE),
     "attnd_wait": (c_int, c_void_p, c_int, c_void_p, _FAILURE),
     "attnd_cancel": (None, c_void_p),
+    "attnd_abandon": (None, c_void_p),
     "attnd_sequence_new": (c_int, c_void_p, c_void_p, POINTER(SequenceShape), _MADE, _FAILURE),
     "attnd_sequence_fork": (c_int, c_void_p, _MADE, _FAILURE),
     "attnd_sequence_publish": (c_int, c_void_p, c_char_p, _FAILURE),
@@ -185,7 +188,7 @@ def direct() -> ctypes.CDLL:
 def call(function: Any, *arguments: Any) -> None:
     """Calls a function whose last argument is an attnd_error, and raises what it reports."""
     failure = Failure()
-    if function(*arguments, failure) != OK:
+    if _signals.call(function, *arguments, failure) != OK:
         raise failure.exception()
 
 

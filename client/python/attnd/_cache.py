@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import ctypes
-import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal, overload
 
-from . import _abi, _array, _op, _session
-from ._client import free_with
+from . import _abi, _array, _op, _sequence, _session
 from ._error import InvalidError
 from ._functions import expect_no_gradient, prepare_forward
 from ._options import Array, ArrayT, Layout, Options
@@ -18,13 +16,11 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
-class _Sequence:
-    """A handle, freed with its last reference, so that closing a cache cannot pull it from under a call."""
+def _make_sequence(function: Any, argument: Any) -> _sequence.Handle:
+    def make(connection: _session.Connection) -> _sequence.Handle:
+        return _sequence.Handle(connection, _abi.make(function, connection.client.handle, None, argument))
 
-    def __init__(self, connection: _session.Connection, function: Any, *arguments: Any) -> None:
-        self.connection, self.library = connection, connection.client.library
-        self.handle = _abi.make(function, *arguments)
-        free_with(self, self.library.attnd_sequence_free, self.handle, connection.client)
+    return _session.current().use(make)
 
 
 def _name_bytes(name: str) -> bytes:
@@ -53,15 +49,12 @@ class KVCache:
         sizes = {"layers": layers, "kv_heads": kv_heads, "head_dim": head_dim, "head_dim_v": head_dim_v or 0}
         for name, size in sizes.items():
             _abi.assign(shape, name, size)
-        connection = _session.current().connection()
-        self._adopt(
-            _Sequence(connection, _abi.client().attnd_sequence_new, connection.client.handle, None, shape)
-        )
+        self._adopt(_make_sequence(_abi.client().attnd_sequence_new, shape))
 
-    def _adopt(self, sequence: _Sequence) -> KVCache:
+    def _adopt(self, sequence: _sequence.Handle) -> KVCache:
         shape = _abi.SequenceShape()
-        sequence.library.attnd_sequence_get_shape(sequence.handle, shape)
-        self._held: _Sequence | None = sequence
+        sequence.library.attnd_sequence_get_shape(sequence.value, shape)
+        self._held: _sequence.Handle | None = sequence
         self.layers: int = shape.layers
         self.kv_heads: int = shape.kv_heads
         self.head_dim: int = shape.head_dim
@@ -69,46 +62,38 @@ class KVCache:
         self.dtype: str = next(word for word, code in _abi.DTYPES.items() if code == shape.dtype)
         return self
 
-    def _sequence(self) -> _Sequence:
+    def _handle(self) -> _sequence.Handle:
         sequence = self._held
         if sequence is None:
             raise InvalidError("the cache is closed")
-        if sequence.connection.client.pid != os.getpid():
-            raise InvalidError("the cache was made before fork(); publish it there and open it here")
         return sequence
 
     @classmethod
     def open(cls, name: str) -> KVCache:
         """A fork of the cache that one of this user's processes has published under `name`."""
-        connection = _session.current().connection()
-        arguments = connection.client.handle, None, _name_bytes(name)
-        return cls.__new__(cls)._adopt(_Sequence(connection, _abi.client().attnd_sequence_open, *arguments))
+        return cls.__new__(cls)._adopt(_make_sequence(_abi.client().attnd_sequence_open, _name_bytes(name)))
 
     def publish(self, name: str) -> None:
         """Lets this user's other processes open the cache as it is now, until it is closed."""
-        sequence = self._sequence()
-        _abi.call(sequence.library.attnd_sequence_publish, sequence.handle, _name_bytes(name))
+        self._handle().publish(_name_bytes(name))
 
     def fork(self) -> KVCache:
         """A copy that shares its memory with this one until either writes to it."""
-        sequence = self._sequence()
-        fork = _Sequence(sequence.connection, sequence.library.attnd_sequence_fork, sequence.handle)
-        return self.__new__(type(self))._adopt(fork)
+        return self.__new__(type(self))._adopt(self._handle().fork())
 
     def length(self, layer: int = 0) -> int:
         """How many tokens a layer holds."""
         if not 0 <= layer < self.layers:
             raise InvalidError(f"layer: is {layer} but must be from 0 to {self.layers - 1}")
-        sequence, length = self._sequence(), ctypes.c_int64()
-        _abi.call(sequence.library.attnd_sequence_length, sequence.handle, layer, length)
+        length = ctypes.c_int64()
+        self._handle().call(_abi.client().attnd_sequence_length, layer, length)
         return length.value
 
     def truncate(self, length: int) -> None:
         """Shortens every layer to at most `length` tokens."""
         if length < 0:
             raise InvalidError(f"length: is {length} but cannot be negative")
-        sequence = self._sequence()
-        _abi.call(sequence.library.attnd_sequence_truncate, sequence.handle, min(length, 2**63 - 1))
+        self._handle().call(_abi.client().attnd_sequence_truncate, min(length, 2**63 - 1))
 
     def append(self, layer: int, k: Array, v: Array, *, layout: Layout = "bshd") -> None:
         """Adds k and v, [1, tokens, kv_heads, head_dim], to a layer without attending."""
@@ -143,8 +128,10 @@ class KVCache:
 
 def _run(caches: Sequence[KVCache], kind: str, tensors: _op.Tensors, scalars: _op.Scalars) -> None:
     expect_no_gradient(tensors, "a KVCache")
-    sequences = [cache._sequence() for cache in caches]
-    run_on(sequences[0].connection, kind, tensors, scalars, [sequence.handle for sequence in sequences])
+    handles = [cache._handle() for cache in caches]
+    with _sequence.using(handles):
+        _sequence.gather(handles)
+        run_on(handles[0].connection, kind, tensors, scalars, [handle.value for handle in handles])
 
 
 @overload

@@ -4,21 +4,25 @@ from __future__ import annotations
 
 import ctypes
 import itertools
+import math
 import os
 import sys
+import time
 import weakref
 from collections.abc import Callable
 from typing import Any
 
-from . import _abi
+from . import _abi, _signals
 
 # How long a signal's handler may have to wait for its turn.
 _WAIT_MS = 50
+# A cancelled op ends with its slice. A daemon that takes this long is not answering.
+_CANCEL_SECONDS = 2
 
 
 def free_with(owner: object, free: Callable[[int], None], handle: int, parent: object = None) -> Any:
     """Frees a handle when `owner` goes, or when the result is called, and keeps `parent` until then."""
-    finalizer = weakref.finalize(owner, lambda _parent: free(handle), parent)
+    finalizer = weakref.finalize(owner, lambda _parent: _signals.call(free, handle), parent)
     # Other threads may still be running at exit, and the daemon frees what a closed connection held.
     finalizer.atexit = False
     return finalizer
@@ -32,8 +36,10 @@ class Client:
             priority=self.priority,
             device=device.encode() if device else None,
             socket=os.fsencode(socket),
+            keep_waiting=_signals.KEEP_WAITING,
             name=os.fsencode(os.path.basename(sys.argv[0]) if sys.argv else "") or None,
         )
+        self._abandoned_memory: list[object] = []
         self.handle = _abi.make(self.library.attnd_connect, options)
         free_with(self, self.library.attnd_disconnect, self.handle)
 
@@ -42,23 +48,35 @@ class Client:
         _abi.call(self.library.attnd_queue_device, self.handle, None, device)
         return str(device.name.decode())
 
-    def run(self, op: _abi.Op) -> None:
-        """Runs an op whose tensors lie in buffers. An exception from a signal's handler cancels it."""
+    def run(self, op: _abi.Op, memory: object = None) -> None:
+        """Runs an op whose tensors lie in buffers. An exception from a signal's handler cancels it.
+
+        `memory` is never freed if the daemon does not confirm that, since the op may still write to it."""
         request, failure, statuses = ctypes.c_void_p(), _abi.Failure(), [_abi.PENDING]
         try:
             _abi.call(self.library.attnd_submit, self.handle, op, request)
-            self._wait(request, statuses, failure)
+            self._wait(request, statuses, failure, math.inf)
         finally:
             if request and statuses[-1] == _abi.PENDING:
-                self.library.attnd_cancel(request)
-                self._wait(request, statuses, failure)
+                self._cancel(request, statuses, memory)
         if statuses[-1] != _abi.OK:
             raise failure.exception()
 
-    def _wait(self, request: ctypes.c_void_p, statuses: list[int], failure: _abi.Failure) -> None:
+    def _cancel(self, request: ctypes.c_void_p, statuses: list[int], memory: object) -> None:
+        try:
+            _signals.call(self.library.attnd_cancel, request)
+            self._wait(request, statuses, _abi.Failure(), time.monotonic() + _CANCEL_SECONDS)
+        finally:
+            if statuses[-1] == _abi.PENDING:
+                self._abandoned_memory.append(memory)
+                self.library.attnd_abandon(request)
+
+    def _wait(
+        self, request: ctypes.c_void_p, statuses: list[int], failure: _abi.Failure, until: float
+    ) -> None:
         # The status says whether the request has been freed. KeyboardInterrupt can come between a call and
         # an assignment of its result, but not inside extend().
-        while statuses[-1] == _abi.PENDING:
+        while statuses[-1] == _abi.PENDING and time.monotonic() < until:
             statuses.extend(itertools.starmap(self.library.attnd_wait, [(request, _WAIT_MS, None, failure)]))
 
 

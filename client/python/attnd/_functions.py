@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 
 import numpy as np
 
-from . import _array, _op, _results, _session
+from . import _array, _fork, _op, _results, _session
 from ._error import InvalidError
 from ._options import ArrayT, Layout, Options
 from ._run import run
@@ -84,11 +84,10 @@ def attention(
     return_lse    also return the log of each row's softmax sum, float32 [B, H, Sq]; it has no gradient
     """
     is_tensor = _array.is_tensor(q)
-    if is_tensor and k_new is v_new is out is None and not return_lse:
-        # Once it has been done, this form of import is a microsecond quicker than any with `from`.
-        import attnd._shortcut as shortcut
-
-        if (result := shortcut.attend_with_options(q, k, v, options)) is not None:
+    if is_tensor and not sys.modules["torch"].compiler.is_compiling():
+        shortcut = _fork.load("_shortcut")
+        is_plain = k_new is v_new is out is None and not return_lse
+        if is_plain and (result := shortcut.attend_with_options(q, k, v, options)) is not None:
             return result
 
     if q is None or k is None or v is None:
@@ -186,5 +185,5 @@ def empty(shape: int | Sequence[int], dtype: Any = np.float32) -> Any:
         return (torch or np).empty(lengths, dtype=dtype)
     if size > sys.maxsize:
         raise InvalidError(f"shape: {tuple(lengths)} is too large")
-    memory = np.asarray(_session.current().connection().host.allocate(size))
+    memory = np.asarray(_session.current().use(lambda connection: connection.host.allocate(size)))
     return (torch or np).frombuffer(memory, dtype=dtype).reshape(lengths)

@@ -94,7 +94,9 @@ class HostMemory:
         return Buffer.shared(self._client, size)
 
     @contextlib.contextmanager
-    def lend(self, kind: str, tensors: _op.Tensors, scalars: _op.Scalars) -> Iterator[dict[str, _abi.Tensor]]:
+    def describe(
+        self, kind: str, tensors: _op.Tensors, scalars: _op.Scalars
+    ) -> Iterator[dict[str, _abi.Tensor]]:
         """Describes the tensors in buffers, and afterwards brings back what the op wrote."""
         written = _op.written(kind, tensors)
         described, plain, views = {}, {}, {}

@@ -7,6 +7,7 @@ import ctypes
 import threading
 from collections.abc import Iterator
 from ctypes import byref, c_size_t, c_uint64, c_void_p
+from typing import Any
 
 import torch
 
@@ -14,10 +15,16 @@ from . import _abi, _array, _private
 from ._client import Buffer, Client
 from ._error import Error
 from ._op import Tensors
+from ._queues import Queue, QueuePool
 from ._session import Connection
 
 _BUFFER_ID = 7  # the attribute of a pointer that no two allocations ever share, in HIP and CUDA alike
 _IPC_HANDLE_BYTES = 64
+_HIP_REMEDY = (
+    "without AMD's DKMS driver, set HSA_ENABLE_IPC_MODE_LEGACY=0 for both this process and attnd "
+    "(ROCm 6.3 or later); or else "
+)
+_REMEDY = "turn off PyTorch's expandable_segments and cudaMallocAsync, or use direct mode"
 
 
 class _Runtime:
@@ -31,40 +38,46 @@ class _Runtime:
         self._range = library["hipMemGetAddressRange" if hip else "cuMemGetAddressRange_v2"]
         self._export = library[prefix + "IpcGetMemHandle"]
         self._pci_address = library[prefix + "DeviceGetPCIBusId"]
+        self._clear_error = library["hipGetLastError"] if hip else None
+
+    def _call(self, function: Any, *arguments: Any) -> int:
+        """From ROCm 7, an error stays in HIP until it is read, and would fail PyTorch's next launch."""
+        code: int = function(*arguments)
+        if code and self._clear_error:
+            self._clear_error()
+        return code
 
     def pci_address(self, index: int) -> bytes:
         text = ctypes.create_string_buffer(32)
-        if code := self._pci_address(text, len(text), index):
+        if code := self._call(self._pci_address, text, len(text), index):
             raise Error(f"cannot find the PCI address of GPU {index} (error {code})", "device")
         return text.value
 
     def allocation_id(self, address: int) -> int | None:
         number = c_uint64()
-        return None if self._attribute(byref(number), _BUFFER_ID, c_void_p(address)) else number.value
+        code = self._call(self._attribute, byref(number), _BUFFER_ID, c_void_p(address))
+        return None if code else number.value
 
     def export(self, name: str, address: int) -> tuple[int, int, ctypes.Array[ctypes.c_char]]:
         """The start, size and IPC handle of the allocation around an address."""
         start, size, handle = c_void_p(), c_size_t(), ctypes.create_string_buffer(_IPC_HANDLE_BYTES)
-        if code := self._range(byref(start), byref(size), c_void_p(address)) or self._export(handle, start):
-            raise Error(
-                f"{name}: its memory cannot be exported to the daemon (error {code}); turn off PyTorch's "
-                "expandable_segments and cudaMallocAsync, or use direct mode",
-                "unsupported",
-            )
+        code = self._call(self._range, byref(start), byref(size), c_void_p(address))
+        if code := code or self._call(self._export, handle, start):
+            remedies = _HIP_REMEDY + _REMEDY if self._clear_error else _REMEDY
+            message = f"{name}: its memory cannot be exported to the daemon (error {code}); {remedies}"
+            raise Error(message, "unsupported")
         return start.value or 0, size.value, handle
 
 
 class Card:
-    """A client's queue on one GPU, and the allocations on it that the daemon has imported."""
+    """A client's queues on one GPU, and the allocations on it that the daemon has imported."""
 
     def __init__(self, client: Client, index: int) -> None:
         self._client, self._index, self._runtime = client, index, _Runtime()
         self._pci_address = self._runtime.pci_address(index)
         self._imports: dict[int | None, Buffer] = {}
         self._lock = threading.Lock()
-        self.queue = _abi.make(
-            client.library.attnd_queue_new, client.handle, self._pci_address, client.priority
-        )
+        self.queues = QueuePool(client, self._pci_address, Queue(client, self._pci_address))
 
     def forget_imports(self) -> None:
         with self._lock:
@@ -94,7 +107,7 @@ class Card:
             return self._imports[number]
 
     @contextlib.contextmanager
-    def lend(self, tensors: Tensors) -> Iterator[dict[str, _abi.Tensor]]:
+    def describe(self, tensors: Tensors) -> Iterator[dict[str, _abi.Tensor]]:
         """Describes the tensors, after waiting for the caller's stream: the daemon's does not follow it."""
         described, held = {}, []
         with torch.cuda.device(self._index):

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
+import select
+import shutil
 import subprocess
 import tempfile
-import time
 from collections.abc import Callable
+from typing import IO
 
-from . import _abi
+from . import _abi, _fork
 from ._client import Client
 from ._error import Error
 
 _IDLE_SECONDS = 2
+_RETRY_MS = 5
 _SOCKET_PATH_BYTES = 107
 
 # If this process is a service, these are meant for it alone.
@@ -43,34 +47,51 @@ def _make_folder() -> str:
     return tempfile.mkdtemp(prefix="attnd-", dir=parent if fits else "/tmp")
 
 
-def start(device: str | None, connect: Callable[[str], Client]) -> Client:
-    """Starts a daemon that ends with its last client, and returns its first."""
+def remove_folder(socket: str) -> None:
+    """A daemon's folder is left behind if its shell was killed with it."""
+    shutil.rmtree(os.path.dirname(socket), ignore_errors=True)
+
+
+def _launch(device: str | None, socket: str, log: IO[bytes]) -> IO[bytes]:
+    """Returns a pipe that closes when both the daemon and its shell have ended."""
     command = [str(_abi.native_file("attnd")), f"--idle-exit={_IDLE_SECONDS}", f"--device={device or 'auto'}"]
     if hip_library := loaded_hip_library():
         command.append(f"--hip-library={hip_library}")
-    folder = _make_folder()
-    socket = os.path.join(folder, "attnd.sock")
-
-    with tempfile.TemporaryFile() as log:
+    reader, writer = os.pipe()
+    ended = open(reader, "rb")  # noqa: SIM115
+    with open(writer, "wb"):
         subprocess.run(
-            ["/bin/sh", "-c", _LAUNCHER, folder, *command, f"--socket={socket}"],
+            ["/bin/sh", "-c", _LAUNCHER, os.path.dirname(socket), *command, f"--socket={socket}"],
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
+            pass_fds=[writer],
             env={name: value for name, value in os.environ.items() if name not in _SERVICE_VARIABLES},
             cwd="/",
             start_new_session=True,
             check=True,
         )
-        while os.path.exists(folder):
+    return ended
+
+
+def start(device: str | None, connect: Callable[[str], Client]) -> Client:
+    """Starts a daemon that ends with its last client, and returns its first."""
+    with contextlib.ExitStack() as files:
+        # A child that another thread forked now would hold the pipes open, and inherit tempfile's lock.
+        with _fork.lock:
+            socket = os.path.join(_make_folder(), "attnd.sock")
+            log = files.enter_context(tempfile.TemporaryFile())
+            ended = select.poll()
+            ended.register(files.enter_context(_launch(device, socket, log)))
+        while not ended.poll(_RETRY_MS):
             try:
                 return _announce(connect(socket))
             except Error as error:
                 if error.status not in ("no_daemon", "interrupted"):
                     raise
-            time.sleep(0.005)
+        remove_folder(socket)
         log.seek(0)
-        reason = log.read().decode(errors="replace").strip()
+        reason = log.read().decode(errors="replace").strip() or "it was killed"
     raise Error(f"no daemon is running, and a private one did not start: {reason}", "no_daemon")
 
 

@@ -3,30 +3,26 @@
 from __future__ import annotations
 
 import ctypes
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from . import _abi, _array, _op, _session
+from . import _array, _fork, _op, _session
 from ._counts import count_served
 from ._error import Error
 from ._op import Scalars, Tensors
 
 
-@functools.cache
-def _direct_launch() -> Callable[[str, Tensors, Scalars], None]:
-    from ._direct import launch
-
-    return launch
-
-
 def run(kind: str, tensors: Tensors, scalars: Scalars) -> None:
     session = _session.current()
     if session.direct and getattr(next(iter(tensors.values())), "is_cuda", False):
-        _direct_launch()(kind, tensors, scalars)
+        _fork.load("_direct").launch(kind, tensors, scalars)
         count_served(kind)
-        return
+    else:
+        session.use(lambda connection: _run_with_fresh_imports(connection, kind, tensors, scalars))
 
-    connection = session.connection()
+
+def _run_with_fresh_imports(
+    connection: _session.Connection, kind: str, tensors: Tensors, scalars: Scalars
+) -> None:
     try:
         run_on(connection, kind, tensors, scalars)
     except Error as error:
@@ -45,23 +41,25 @@ def run_on(
     scalars: Scalars,
     sequences: Sequence[int] = (),
 ) -> None:
-    def send(described: dict[str, _abi.Tensor], queue: int | None) -> None:
-        op = _op.encode(kind, described, scalars)
-        if sequences:
-            op.sequences, op.sequence_count = (ctypes.c_void_p * len(sequences))(*sequences), len(sequences)
-        else:
-            op.queue = queue
-        connection.client.run(op)
-
     _array.expect_together(tensors)
     first = next(iter(tensors.values()))
     if getattr(first, "is_cuda", False):
-        from ._imported import card_of
-
-        card = card_of(connection, first.get_device())
-        with card.lend(tensors) as described:
-            send(described, card.queue)
+        card = _fork.load("_imported").card_of(connection, first.get_device())
+        # PyTorch would give the memory of a freed tensor to another.
+        description, queues, memory = card.describe(tensors), card.queues, tensors
     else:
-        with connection.host.lend(kind, tensors, scalars) as described:
-            send(described, None)
+        description, queues, memory = (
+            connection.host.describe(kind, tensors, scalars),
+            connection.queues,
+            None,
+        )
+
+    with description as described:
+        op = _op.encode(kind, described, scalars)
+        if sequences:
+            op.sequences, op.sequence_count = (ctypes.c_void_p * len(sequences))(*sequences), len(sequences)
+            connection.client.run(op, memory)
+        else:
+            with queues.borrow() as op.queue:
+                connection.client.run(op, memory)
     count_served(kind)

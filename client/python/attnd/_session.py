@@ -6,15 +6,19 @@ import ctypes
 import dataclasses
 import os
 import threading
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeVar
 
 from . import _abi, _private
 from ._client import Client
 from ._error import Error, InvalidError
 from ._host import HostMemory
+from ._queues import QueuePool
 
 if TYPE_CHECKING:
     from ._imported import Card
+
+_Result = TypeVar("_Result")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,11 +34,13 @@ class Connection:
     def __init__(self, client: Client, private: bool) -> None:
         self.client, self.private = client, private
         self.host = HostMemory(client)
+        self.queues = QueuePool(client, client.device().encode(), None)
+        self.is_refused = False
         self.cards: dict[int, Card] = {}
 
     def has_ended(self) -> bool:
         """libattnd reconnects to a daemon that was restarted, but nobody restarts a private one."""
-        return self.private and not os.path.exists(self.client.socket)
+        return self.private and (self.is_refused or not os.path.exists(self.client.socket))
 
 
 class Session:
@@ -60,6 +66,17 @@ class Session:
                 self._connection = self._connect()
             return self._connection
 
+    def use(self, action: Callable[[Connection], _Result]) -> _Result:
+        """Calls `action`, and again with a new private daemon if it found that the old one had ended."""
+        connection = self.connection()
+        try:
+            return action(connection)
+        except Error as error:
+            if not (connection.private and error.status == "no_daemon"):
+                raise
+        connection.is_refused = True
+        return action(self.connection())
+
     def _client(self, socket: str) -> Client:
         return Client(socket, self.device, self.interactive)
 
@@ -72,6 +89,8 @@ class Session:
             except Error as error:
                 if error.status not in ("no_daemon", "interrupted"):
                     raise
+        if self.private_socket:
+            _private.remove_folder(self.private_socket)
         client = _private.start(self.device, self._client)
         self.private_socket = client.socket
         return Connection(client, private=True)

@@ -131,6 +131,6 @@ def _translate_options(_q: Tensor, _k: Tensor, _v: Tensor, *options: tuple[str, 
 
 def attend_with_options(q: Any, k: Any, v: Any, options: Any) -> Tensor | None:
     """`attend` for the keyword options of attnd.attention."""
-    if torch.compiler.is_compiling() or not _REPEATABLE.issuperset(options):
+    if not _REPEATABLE.issuperset(options):
         return None
     return attend(q, k, v, None, _translate_options, *options.items())

@@ -1,0 +1,82 @@
+"""Sets up a process for `python -m attnd run`, and the environment that sets up its children."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.abc
+import importlib.machinery
+import importlib.util
+import json
+import os
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from ._tally import Tally
+
+_VARIABLE = "ATTND_RUN"
+_STAND_INS, _STARTUP = (str(Path(__file__).with_name(name)) for name in ("_stand_ins", "_startup"))
+
+# Open for the rest of the process, since the program's threads may outlive its main module.
+_open = contextlib.ExitStack()
+
+
+def _route() -> None:
+    from ._routing import routed
+
+    _open.enter_context(routed())
+
+
+class _RouteAfterTorch(importlib.abc.MetaPathFinder):
+    """Waits for the program to import PyTorch, since programs set its environment variables before that."""
+
+    def __init__(self) -> None:
+        self._is_searching = False
+
+    def find_spec(self, name: str, *_: Any, **__: Any) -> importlib.machinery.ModuleSpec | None:
+        if name != "torch" or self._is_searching:
+            return None
+        self._is_searching = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._is_searching = False
+        if spec and spec.loader:
+            execute = spec.loader.exec_module
+
+            def execute_and_route(module: ModuleType) -> None:
+                execute(module)
+                sys.meta_path.remove(self)
+                _route()
+
+            spec.loader.exec_module = execute_and_route  # type: ignore[method-assign]
+        return spec
+
+
+def _set_up(tally: Tally, with_flash_attn: bool, place_in_path: int) -> None:
+    tally.join()
+    if _STAND_INS in sys.path:
+        sys.path.remove(_STAND_INS)
+    if with_flash_attn:
+        sys.path.insert(place_in_path, _STAND_INS)
+    if "torch" in sys.modules:
+        _route()
+    elif not any(isinstance(finder, _RouteAfterTorch) for finder in sys.meta_path):
+        sys.meta_path.insert(0, _RouteAfterTorch())
+
+
+def start(with_flash_attn: bool) -> Tally:
+    """In the first process, whose path starts with the program's folder."""
+    tally = Tally.new()
+    _set_up(tally, with_flash_attn, 1)
+    os.environ[_VARIABLE] = json.dumps([tally.path, tally.target, with_flash_attn])
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (_STARTUP, os.environ.get("PYTHONPATH"))))
+    return tally
+
+
+def join_parent() -> None:
+    """In a new interpreter, before the program's folder is put on its path."""
+    if _VARIABLE in os.environ:
+        path, target, with_flash_attn = json.loads(os.environ[_VARIABLE])
+        _set_up(Tally(path, target), with_flash_attn, 0)
