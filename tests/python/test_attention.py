@@ -276,3 +276,11 @@ def test_under_autocast_a_cache_sets_the_type(device):
     with torch.autocast(device.type, dtype=torch.float16):
         out = attnd.attention(q, cache, cache, k_lengths=int32(4))
     assert torch.equal(out, attnd.attention(q.bfloat16(), cache, cache, k_lengths=int32(4)))
+
+
+def test_latent_attention_with_values_that_are_a_view_of_the_keys(device):
+    assert_same_function(
+        lambda q, k: attnd.attention(q, k, k[..., :512], causal=True),
+        lambda q, k: definition(q, k, k[..., :512], causal=True)[0],
+        *randn((2, 3, 8, 576), (2, 70, 1, 576)),
+    )

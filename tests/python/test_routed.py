@@ -300,3 +300,9 @@ def test_context_parallel_sees_every_shard(python, tmp_path):
             torch.multiprocessing.spawn(work, nprocs=2)
     """
     assert "served 2 calls" in python(source, tmp_path / "store", before=["-m", "attnd", "run"]).stderr
+
+
+@pytest.mark.parametrize(("head_dim", "calls"), [(576, 1), (577, 0)])
+def test_the_widest_head(head_dim, calls):
+    q = torch.randn(1, 2, 5, head_dim)
+    same_when_routed(lambda: theirs(q, q, q), calls)

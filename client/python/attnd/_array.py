@@ -43,6 +43,11 @@ def is_tensor(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
+def is_flex_mask(value: object) -> bool:
+    """Goes by name, since importing FlexAttention takes seconds."""
+    return type(value).__name__ == "BlockMask"
+
+
 def expect_array(name: str, value: object) -> None:
     if not isinstance(value, np.ndarray) and not is_tensor(value):
         raise TypeError(f"{name}: is a {type(value).__name__} but must be a NumPy array or a PyTorch tensor")

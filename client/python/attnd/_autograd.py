@@ -13,29 +13,33 @@ from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from . import _array, _flops, _results
-from ._op import OPTION_TYPES, SCALAR_OPTIONS, TENSOR_OPTIONS, Scalars, Tensors, given
+from ._op import OPTION_TYPES, SCALAR_OPTIONS, Scalars, Tensors, given
 from ._run import run
 
-_FORWARD = ("q", "k", "v", *TENSOR_OPTIONS)
+_FORWARD = ("q", "k", "v", *OPTION_TYPES)
 _BACKWARD = ("dout", "out", "stats", *_FORWARD)
-_APPEND = ("k", "v", "k_new", "v_new", *TENSOR_OPTIONS)
+_APPEND = ("k", "v", "k_new", "v_new", *OPTION_TYPES)
+# Programs that were exported with the first release pass only this many options.
+_REQUIRED_OPTIONS = 26
 _GRADIENTS = ("dq", "dk", "dv", "dbias", "dsinks")
-_NO_GRADIENTS = (None,) * len(SCALAR_OPTIONS)
 _AUTOCAST = ("q", "k", "v", "k_new", "v_new", "bias")
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
 def _flatten(names: Sequence[str], tensors: Tensors, scalars: Scalars) -> list[Any]:
-    """An op's arguments: the tensors in `names`, then every scalar option."""
-    scalars = dict(scalars)
+    """An op's arguments."""
+    values = tensors | scalars
     for name in ("seed", "seed_offset"):
-        if name in scalars:
-            scalars[name] = (scalars[name] + 2**63) % 2**64 - 2**63
-    return [tensors.get(name) for name in names] + [scalars.get(name) for name in SCALAR_OPTIONS]
+        if name in values:
+            values[name] = (values[name] + 2**63) % 2**64 - 2**63
+    return [values.get(name) for name in names]
 
 
 def _unflatten(names: Sequence[str], arguments: Sequence[Any]) -> tuple[Tensors, Scalars]:
-    return given(names, arguments[: len(names)]), given(SCALAR_OPTIONS, arguments[len(names) :])
+    """The dispatcher leaves out arguments at the end that have their defaults."""
+    values = given(names[: len(arguments)], arguments)
+    scalars = {name: values.pop(name) for name in SCALAR_OPTIONS if name in values}
+    return values, scalars
 
 
 def _forward_results(tensors: Tensors, scalars: Scalars, with_lse: bool = True) -> Tensors:
@@ -91,8 +95,9 @@ def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Tensor]) -> No
     out, lse, stats = output
     ctx.mark_non_differentiable(lse, stats)
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(out, stats, *inputs[: len(_FORWARD)])
-    ctx.scalars = given(SCALAR_OPTIONS, inputs[len(_FORWARD) :])
+    tensors, ctx.scalars = _unflatten(_FORWARD, inputs)
+    ctx.save_for_backward(out, stats, *tensors.values())
+    ctx.names = tuple(tensors)
 
 
 def input_gradients(
@@ -117,8 +122,12 @@ def input_gradients(
 
 
 def _differentiate(ctx: Any, dout: torch.Tensor | None, *_: Any) -> tuple[torch.Tensor | None, ...]:
+    needs = dict(zip(_FORWARD, ctx.needs_input_grad, strict=False))
     values = (dout, *ctx.saved_tensors)
-    return (*input_gradients(_FORWARD, ctx.needs_input_grad, values, ctx.scalars), *_NO_GRADIENTS)
+    gradients = given(
+        ctx.names, input_gradients(ctx.names, [needs[name] for name in ctx.names], values, ctx.scalars)
+    )
+    return tuple(gradients.get(name) for name in needs)
 
 
 def _refuse_second_derivative(*_: Any, **__: Any) -> None:
@@ -130,7 +139,8 @@ def _refuse_forward_mode(*_: Any, **__: Any) -> None:
 
 
 def _define(name: str, first: str, returns: str, kernel: Any, fake: Any) -> None:
-    options = [f"{OPTION_TYPES[option]}? {option}" for option in (*TENSOR_OPTIONS, *SCALAR_OPTIONS)]
+    options = [f"{kind}? {option}" for option, kind in OPTION_TYPES.items()]
+    options[_REQUIRED_OPTIONS:] = [option + "=None" for option in options[_REQUIRED_OPTIONS:]]
     # Results take the order of their axes from the inputs, so a compiler must keep that.
     tags = (torch.Tag.needs_fixed_stride_order, torch.Tag.pt2_compliant_tag)
     torch.library.define(f"attnd::{name}", f"({first}, {', '.join(options)}) -> {returns}", tags=tags)

@@ -36,6 +36,17 @@ def prepare_forward(
         tensors["lse"] = _results.new_lse("q", tensors["q"], scalars)
 
 
+def _with_block_table(options: Options, q: Any, k: Any) -> Options:
+    if not _array.is_flex_mask(options.get("block_mask")):
+        return options
+    for name in ("partial_blocks", "block_q", "block_k"):
+        if options.get(name) is not None:
+            raise InvalidError(f"{name}: cannot be combined with a BlockMask")
+    from ._flex import options_for
+
+    return options | options_for(options["block_mask"], q, k, options.get("layout"))
+
+
 @overload
 def attention(
     q: ArrayT,
@@ -92,7 +103,8 @@ def attention(
 
     if q is None or k is None or v is None:
         raise TypeError("q, k and v: none of them may be None")
-    tensors, scalars = _op.split({"q": q, "k": k, "v": v, "k_new": k_new, "v_new": v_new}, options)
+    arrays = {"q": q, "k": k, "v": v, "k_new": k_new, "v_new": v_new}
+    tensors, scalars = _op.split(arrays, _with_block_table(options, q, k))
     if is_tensor:
         from attnd._autograd import forward
 
@@ -111,7 +123,7 @@ def attention_backward(
 
     Returns "dq", "dk" and "dv", and "dbias" and "dsinks" if there is a bias or sinks.
     """
-    tensors, scalars = _op.split({}, options)
+    tensors, scalars = _op.split({}, _with_block_table(options, q, k))
     tensors = {"q": q, "k": k, "v": v, "out": out, "lse": lse, "dout": dout} | tensors
     _array.expect_together(tensors)
     _expect_seed(tensors, scalars)

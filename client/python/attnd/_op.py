@@ -22,6 +22,7 @@ _SCHEMA_TYPES: dict[Any, str] = {
     ctypes.c_double: "float",
     ctypes.c_int: "str",
     ctypes.c_int64: "SymInt",
+    ctypes.c_uint32: "int",
     ctypes.c_uint64: "int",
 }
 _FIELDS = {field[0]: field[1] for field in _abi.Op._fields_}

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict, TypeVar
 if TYPE_CHECKING:
     import torch
     from numpy.typing import NDArray
+    from torch.nn.attention.flex_attention import BlockMask
 
 Array: TypeAlias = "NDArray[Any] | torch.Tensor"
 ArrayT = TypeVar("ArrayT", bound=Array)
@@ -27,6 +28,10 @@ class Options(TypedDict, total=False):
     softcap         scores become softcap * tanh(score / softcap)
     bias            added to the scores; q's dtype or float32, broadcast to [B, H, Sq, Sk]
     mask            bool, broadcast likewise; True is seen
+    block_mask      for each block of scores, broadcast to [B, H, rows, columns]: 0 is hidden, 1 is seen, and
+                    n is partial_blocks[n - 2]; bool or int32. Or FlexAttention's BlockMask.
+    partial_blocks  bool [N, block_q, block_k]
+    block_q, block_k            the queries and keys of a block: multiples of 64; default 128
     alibi           float32 slopes, [H] or [B, H]
     sinks           float32 logits, [H]
     cu_seqlens_q, cu_seqlens_k  int32 [B + 1] offsets of packed sequences; q, k and v are then [total, H, D]
@@ -41,6 +46,17 @@ class Options(TypedDict, total=False):
     deadline_us     the daemon fails the op if it takes longer than this
     """
 
+    # In the order of the arguments of PyTorch's ops, which saved programs rely on. A new one goes last.
+    bias: Array | None
+    mask: Array | None
+    alibi: Array | None
+    sinks: Array | None
+    cu_seqlens_q: Array | None
+    cu_seqlens_k: Array | None
+    rng_state: Array | None
+    k_lengths: Array | None
+    k_first: Array | None
+    block_table: Array | None
     causal: bool | None
     scale: float | None
     layout: Layout | None
@@ -50,20 +66,14 @@ class Options(TypedDict, total=False):
     window_left: int | None
     window_right: int | None
     softcap: float | None
-    bias: Array | None
-    mask: Array | None
-    alibi: Array | None
-    sinks: Array | None
-    cu_seqlens_q: Array | None
-    cu_seqlens_k: Array | None
     max_seqlen_q: int | None
     max_seqlen_k: int | None
     dropout: float | None
     seed: int | None
     seed_offset: int | None
-    rng_state: Array | None
-    k_lengths: Array | None
-    k_first: Array | None
-    block_table: Array | None
     deterministic: bool | None
     deadline_us: int | None
+    block_mask: Array | BlockMask | None
+    partial_blocks: Array | None
+    block_q: int | None
+    block_k: int | None

@@ -26,7 +26,7 @@ _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _TRACED_TYPES = (FakeTensor, FunctionalTensor)
 _TAKEN_TYPES = frozenset((*_autograd.PLAIN_TYPES, *_TRACED_TYPES, type(None)))
 _TRANSFORMS = torch._C._functorch.TransformType
-_MOST_HEAD_DIM = 512
+_MOST_HEAD_DIM = 576
 
 # Compiled code is cached on disk under a graph that names PyTorch's op. This sets attnd's code apart.
 _CACHE_TAG = "+attnd"

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _autograd, _shortcut
+from . import _array, _autograd, _shortcut
 from ._error import InvalidError
-from ._op import Scalars
+from ._op import Scalars, split
 
 
 def _is_causal_bias(mask: Tensor | None) -> bool:
@@ -85,11 +85,21 @@ def _translate(
     return _scalars(*arguments) if _are_regular(query, key, value, enable_gqa) else None
 
 
+def _attend_blocks(
+    query: Tensor, key: Tensor, value: Tensor, mask: Any, enable_gqa: bool, scalars: Scalars
+) -> Tensor:
+    from ._flex import options_for
+
+    options = options_for(mask, query, key, "bhsd")
+    query, key, value, _, _ = _to_four_axes(query, key, value, None, enable_gqa)
+    return _autograd.forward(*split({"q": query, "k": key, "v": value}, scalars | options))[0]
+
+
 def attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attn_mask: Tensor | None,
+    attn_mask: Any,
     dropout_p: float,
     is_causal: bool,
     scale: float | None,
@@ -100,8 +110,12 @@ def attend(
         value, dropout_p = value * 0, 0.0
     align, leading, others = "top-left", None, {}
     if attn_mask is not None and _is_causal_bias(attn_mask):
-        align = "bottom-right" if attn_mask.variant.name == "LOWER_RIGHT" else align  # type: ignore[attr-defined]
+        align = "bottom-right" if attn_mask.variant.name == "LOWER_RIGHT" else align
         attn_mask, is_causal = None, True
+    if attn_mask is not None and _array.is_flex_mask(attn_mask):
+        return _attend_blocks(
+            query, key, value, attn_mask, enable_gqa, _scalars(align, is_causal, scale, dropout_p)
+        )
     if attn_mask is not None:
         others["mask" if attn_mask.dtype == torch.bool else "bias"] = attn_mask
     if dropout_p:

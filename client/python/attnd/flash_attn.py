@@ -3,7 +3,7 @@
 Tensors are [batch, length, heads, head dim], or [total, heads, head dim] when packed, and causal masks are
 aligned to the bottom right. Autocast changes nothing.
 
-Beyond flash-attention, they may be float32, on the CPU, and of head dims to 512.
+Beyond flash-attention, they may be float32, on the CPU, and of head dims to 576.
 """
 
 from __future__ import annotations
