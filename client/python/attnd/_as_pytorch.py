@@ -14,7 +14,7 @@ from torch.nn.attention import SDPBackend
 from . import _autograd, _sdpa
 from ._run import run
 
-_MATH, _EFFICIENT = int(SDPBackend.MATH), int(SDPBackend.EFFICIENT_ATTENTION)
+_MATH, _EFFICIENT = SDPBackend.MATH.value, SDPBackend.EFFICIENT_ATTENTION.value
 _CHOOSE = torch.ops.aten._fused_sdp_choice.default
 _CPU, _CUDA = torch._C.DispatchKey.CPU, torch._C.DispatchKey.CUDA
 
@@ -34,10 +34,9 @@ def _backend(tensors: tuple[Any, ...], settings: Settings) -> int | None:
     grouped = {"enable_gqa": True} if settings.enable_gqa else {}
     # Fake tensors would get the answer for the meta device.
     key = _CPU if tensors[0].is_cpu else _CUDA
+    scoring = settings.dropout_p, settings.is_causal
     try:
-        return _CHOOSE._op_dk(
-            key, *tensors, settings.dropout_p, settings.is_causal, scale=settings.scale, **grouped
-        )  # type: ignore[no-any-return]
+        return int(_CHOOSE._op_dk(key, *tensors, *scoring, scale=settings.scale, **grouped))
     except RuntimeError:
         return None
 
@@ -47,7 +46,7 @@ def needs_gradient(tensors: tuple[Any, ...]) -> bool:
 
 
 def chooses_math(tensors: tuple[Any, ...], settings: Settings) -> bool:
-    return _backend(tensors, settings) == _MATH
+    return bool(_backend(tensors, settings) == _MATH)
 
 
 def _formula(tensors: tuple[Any, ...], settings: Settings, keep: Tensor | None) -> Tensor:
@@ -90,7 +89,7 @@ class _TwiceDifferentiable(torch.autograd.Function):
             return dout, *[None] * 6
         rng_state, *saved = ctx.saved_tensors
         # One tensor may be several of the arguments, and each needs its own share of the gradient.
-        tensors = tuple(None if x is None else x.view_as(x) for x in saved)
+        tensors: tuple[Any, ...] = tuple(None if x is None else x.view_as(x) for x in saved)
         keep = None
         if rng_state is not None:
             keep = _kept_scores(dout, tensors[1].shape[-2], ctx.settings.dropout_p, rng_state)
@@ -114,5 +113,5 @@ def attend(tensors: tuple[Any, ...], settings: Settings) -> Tensor:
     if backend != _MATH:
         return out
     if out.requires_grad and not torch.compiler.is_compiling() and type(out) is Tensor:
-        return _TwiceDifferentiable.apply(out, settings, rng_state, *tensors)  # type: ignore[no-any-return,no-untyped-call]
+        return _TwiceDifferentiable.apply(out, settings, rng_state, *tensors)  # type: ignore[no-any-return]
     return out.contiguous()

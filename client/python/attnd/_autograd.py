@@ -229,9 +229,9 @@ class _AtOneLevel(torch.autograd.function._SingleLevelFunction):
 def _apply_transformed(*arguments: Any) -> Any:
     front = torch._C.DispatchKey.FuncTorchDynamicLayerFrontMode
     if torch.compiler.is_compiling() or not torch._C._dispatch_tls_is_dispatch_key_excluded(front):
-        return _Transformed.apply(*arguments)  # type: ignore[no-untyped-call]
+        return _Transformed.apply(*arguments)
     with enable_single_level_autograd_function():
-        return _AtOneLevel.apply(*arguments)
+        return _AtOneLevel.apply(*arguments)  # type: ignore[attr-defined]
 
 
 class _TransformedBackward(torch.autograd.Function):
@@ -364,7 +364,7 @@ def forward(
     if "k_new" in tensors or "v_new" in tensors:
         _append_apart(tensors, scalars)
     if are_real:
-        results = _Recorded.apply(tensors, scalars, with_lse, *tensors.values())  # type: ignore[no-untyped-call]
+        results = _Recorded.apply(tensors, scalars, with_lse, *tensors.values())
         result, lse = results if with_lse else (results, None)
     else:
         _add_flop_formulas()

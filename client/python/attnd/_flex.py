@@ -12,6 +12,7 @@ from torch.nn.attention import flex_attention as flex
 
 from ._error import InvalidError
 from ._options import Options
+from ._uncompiled import uncompiled
 
 _HIDDEN, _FULL, _PARTIAL = 0, 1, 2
 _BLOCK_MULTIPLE, _USUAL_BLOCK, _LARGEST_BLOCK = 64, 128, 512
@@ -121,7 +122,7 @@ def _partial_blocks(mask: Any, blocks: _Blocks, places: Tensor) -> Tensor:
     return (states == _FULL) | ((states == _PARTIAL) & seen)
 
 
-@torch.compiler.disable
+@uncompiled
 def block_options(mask: Any, batch: int, heads: int) -> Options:
     blocks = _blocks(mask, batch, heads)
     options: Options = {"block_mask": blocks.table, "block_q": blocks.sizes[0], "block_k": blocks.sizes[1]}
@@ -140,4 +141,4 @@ def options_for(mask: Any, q: Any, k: Any, layout: str | None) -> Options:
         raise InvalidError(
             f"block_mask: was made for lengths of {tuple(mask.shape[-2:])} but they are {lengths}"
         )
-    return block_options(mask, q.shape[0], q.shape[heads])  # type: ignore[no-any-return]
+    return block_options(mask, q.shape[0], q.shape[heads])

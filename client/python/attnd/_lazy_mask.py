@@ -85,7 +85,7 @@ class LazyMask(Tensor):
         return f"LazyMask({tuple(self.shape)}, {self.options})"
 
     @classmethod
-    def __torch_dispatch__(cls, function: Any, _types: Any, arguments: Any = (), named: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, function: Any, _types: Any, arguments: Any = (), named: Any = None) -> Any:
         if function in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):
             (mask,) = arguments
             if mask.built is None:

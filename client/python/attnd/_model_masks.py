@@ -15,6 +15,7 @@ from transformers.masking_utils import causal_mask_function, prepare_padding_mas
 from ._lazy_mask import LazyMask
 from ._mask_function import Visibility, interpret
 from ._op import Scalars
+from ._uncompiled import uncompiled
 
 
 class _NeedsBuildingError(Exception):
@@ -153,7 +154,7 @@ def make_mask(*arguments: Any, builds_one_row: bool = True, **request: Any) -> T
         return sdpa_mask(**request)
 
 
-@torch.compiler.disable
+@uncompiled
 def make_cached_mask(*arguments: Any, **request: Any) -> Tensor | None:
     """Caches in the daemon may differ in length, and only options are right for them all."""
     if "q_length" not in request and "cache_position" in request:

@@ -22,7 +22,7 @@ class QueuePool:
     def __init__(self, client: Client, device: bytes, first: Queue | None) -> None:
         """None stands for the connection's first queue, which is kept free for new sequences."""
         self._client, self._device, self._first = client, device, first
-        self._idle = [first] if first else []
+        self._idle: list[Queue | None] = [first] if first else []
 
     def _take(self) -> tuple[Queue | None, bool]:
         """A queue, and whether the caller has it alone. At the quota, ops share one."""

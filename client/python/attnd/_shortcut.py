@@ -61,7 +61,7 @@ def attend(
             return None
         plan = _make_plan(kind, sizes, {"q": q, "k": k, "v": v, **(others or {})}, scalars, is_recorded)
     if is_recorded:
-        return _Recorded.apply(q, k, v, (plan, addresses, others or {}))  # type: ignore[no-any-return,no-untyped-call]
+        return _Recorded.apply(q, k, v, (plan, addresses, others or {}))  # type: ignore[no-any-return]
     out = torch.empty_like(q)
     addresses.append(out.data_ptr())
     plan.launch(addresses)

@@ -43,4 +43,4 @@ def block_options(mask: BlockMask, batch: int = 1, heads: int = 1) -> Options:
     """
     from . import _flex
 
-    return _flex.block_options(mask, batch, heads)  # type: ignore[no-any-return]
+    return _flex.block_options(mask, batch, heads)

@@ -10,12 +10,13 @@ from torch import Tensor
 from transformers.masking_utils import AttentionMaskInterface
 from transformers.modeling_utils import AttentionInterface, PreTrainedModel
 
-from . import _autograd, _caching, _shortcut
+from . import _autograd, _caching, _model_cache, _shortcut
 from ._caching import caching
 from ._error import InvalidError
 from ._lazy_mask import LazyMask, is_as_described
 from ._model_masks import make_cached_mask, make_mask
 from ._op import Scalars, Tensors
+from ._uncompiled import uncompiled
 
 __all__ = ["attention_forward", "caching"]
 
@@ -85,11 +86,11 @@ def _attend(
     return out.transpose(1, 2).contiguous()
 
 
-@torch.compiler.disable
+@uncompiled
 def _attend_cached(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool, tensors: Tensors, scalars: Scalars
 ) -> Tensor:
-    if not _caching.takes_attention():
+    if not _model_cache.takes_attention():
         return _attend(q, k, v, mask, is_causal, tensors, scalars)
     if not is_causal:
         raise InvalidError(
@@ -105,7 +106,7 @@ def _attend_cached(
         raise InvalidError("caching: the model makes a mask of its own, which may depend on the cached keys")
     if "bias" in tensors:
         tensors["bias"] = tensors["bias"].float()
-    return _caching.attend(q, k, v, tensors, scalars).transpose(1, 2).contiguous()
+    return _model_cache.attend(q, k, v, tensors, scalars).transpose(1, 2).contiguous()
 
 
 def attention_forward(
@@ -178,5 +179,5 @@ def _refuse_unfit_model(self: Any, *arguments: Any, **named: Any) -> str:
 
 AttentionInterface.register("attnd", attention_forward)
 AttentionMaskInterface.register("attnd", _make_mask)
-PreTrainedModel.__call__ = _call_model  # type: ignore[assignment]
+PreTrainedModel.__call__ = _call_model  # type: ignore[method-assign]
 PreTrainedModel.get_correct_attn_implementation = _refuse_unfit_model  # type: ignore[method-assign]
