@@ -8,6 +8,7 @@ import torch
 from attnd import InvalidError, _rotary
 from torch import Tensor
 
+from ..ops.triton.rotary import _overwrite, apply_rotary_emb
 from ..ops.triton.rotary import apply_rotary as apply_rotary
 
 
@@ -24,31 +25,6 @@ def apply_rotary_emb_torch(x: Tensor, cos: Tensor, sin: Tensor, interleaved: boo
     cos, sin = (torch.stack((t, t), -1 if interleaved else -2).flatten(-2).unsqueeze(-2) for t in (cos, sin))
     turning, rest = x.split((width, x.shape[-1] - width), -1)  # type: ignore[no-untyped-call]
     return torch.cat((turning * cos + rotate_half(turning, interleaved) * sin, rest), -1)
-
-
-def _overwrite(x: Tensor, rotated: Tensor) -> Tensor:
-    """flash-attention also writes to leaves and to results of unbind(), which autograd forbids. The gradient
-    of those flows only through what is returned."""
-    try:
-        return x.copy_(rotated)
-    except RuntimeError:
-        x.data.copy_(rotated)
-        return rotated
-
-
-def apply_rotary_emb(
-    x: Tensor,
-    cos: Tensor,
-    sin: Tensor,
-    interleaved: bool = False,
-    inplace: bool = False,
-    seqlen_offsets: int | Tensor = 0,
-    cu_seqlens: Tensor | None = None,
-    max_seqlen: int | None = None,
-) -> Tensor:
-    """x is [batch, length, heads, head dim], or with `cu_seqlens` [total, heads, head dim]."""
-    rotated = _rotary.rotate_packed(x, cos, sin, seqlen_offsets, interleaved, cu_seqlens)
-    return _overwrite(x, rotated) if inplace else rotated
 
 
 apply_rotary_emb_func = apply_rotary_emb

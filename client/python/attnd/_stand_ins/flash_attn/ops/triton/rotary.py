@@ -1,4 +1,4 @@
-"""flash-attention's rotary embedding without autograd, as ModernBERT uses it."""
+"""flash-attention's rotation of one tensor: without autograd, as ModernBERT uses it, and with."""
 
 from __future__ import annotations
 
@@ -25,3 +25,28 @@ def apply_rotary(
         if inplace:
             x.data.copy_(rotated)
     return x if inplace else rotated
+
+
+def _overwrite(x: Tensor, rotated: Tensor) -> Tensor:
+    """flash-attention also writes to leaves and to results of unbind(), which autograd forbids. The gradient
+    of those flows only through what is returned."""
+    try:
+        return x.copy_(rotated)
+    except RuntimeError:
+        x.data.copy_(rotated)
+        return rotated
+
+
+def apply_rotary_emb(
+    x: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    interleaved: bool = False,
+    inplace: bool = False,
+    seqlen_offsets: int | Tensor = 0,
+    cu_seqlens: Tensor | None = None,
+    max_seqlen: int | None = None,
+) -> Tensor:
+    """x is [batch, length, heads, head dim], or with `cu_seqlens` [total, heads, head dim]."""
+    rotated = _rotary.rotate_packed(x, cos, sin, seqlen_offsets, interleaved, cu_seqlens)
+    return _overwrite(x, rotated) if inplace else rotated
