@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import importlib.abc
 import importlib.machinery
 import importlib.util
@@ -18,14 +17,12 @@ from ._tally import Tally
 _VARIABLE = "ATTND_RUN"
 _STAND_INS, _STARTUP = (str(Path(__file__).with_name(name)) for name in ("_stand_ins", "_startup"))
 
-# Open for the rest of the process, since the program's threads may outlive its main module.
-_open = contextlib.ExitStack()
-
 
 def _route() -> None:
-    from ._routing import routed
+    """For the rest of the process, since the program's threads may outlive its main module."""
+    from ._routing import start_routing
 
-    _open.enter_context(routed())
+    start_routing()
 
 
 class _RouteAfterTorch(importlib.abc.MetaPathFinder):

@@ -147,16 +147,20 @@ class _Route:
     undo = contextlib.ExitStack()
 
 
+def start_routing() -> None:
+    with _fork.lock:
+        if _Route.users == 0:
+            _install(_Route.undo)
+        _Route.users += 1
+
+
 @contextlib.contextmanager
 def routed() -> Iterator[None]:
     """While this is open, PyTorch's scaled_dot_product_attention goes to attnd, in every thread.
 
     What attnd cannot take, such as float64, stays with PyTorch, with one warning for each reason.
     """
-    with _fork.lock:
-        if _Route.users == 0:
-            _install(_Route.undo)
-        _Route.users += 1
+    start_routing()
     try:
         yield
     finally:
