@@ -12,6 +12,7 @@
  *
  * A tile_t is a lane's TILE_ELEMENTS of an fp32 tile. Element e lies in row lane_row(element_row(e)) and in
  * column lane_column() + element_column(e). Each run of TILE_RUN elements is side by side in one row.
+ * tile_pack_row() gives a lane a run of a row in 16 bits, for storing.
  *
  * Operands move in chunks of eight 16-bit numbers. A frag_a or frag_b is TILE_DEPTH dims deep, and a
  * lane's chunk i of a frag_a is chunk frag_a_chunk(i) of its row frag_a_row(i), until frag_a_arrange() makes

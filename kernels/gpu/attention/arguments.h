@@ -85,10 +85,17 @@ struct bwd_stats_arguments {
     uint32_t first_block;
 };
 
-#define BWD_STATS_THREADS 256
-#define BWD_STATS_BLOCK_ROWS 32
+#define BWD_STATS_WRITE_THREADS 64
+#define BWD_STATS_SINK_THREADS 256
+#define BWD_STATS_THREAD_CHUNKS 4
 
-/* The splits of PASS_FORWARD write out and stats to the workspace, as if each were `heads` more heads. */
+/* The threads that share a row, so that each has about BWD_STATS_THREAD_CHUNKS of it. */
+KERNEL_INLINE uint32_t bwd_stats_row_threads(const struct job *job)
+{
+    return job->dim_v <= 32 ? 1 : job->dim_v <= 64 ? 2 : job->dim_v <= 128 ? 4 : 8;
+}
+
+/* Splits that have no counters write out and stats to the workspace, as if each were `heads` more heads. */
 struct merge_splits_arguments {
     struct job job;
     struct view out;
@@ -104,7 +111,7 @@ struct sum_splits_arguments {
     uint32_t elements, splits;
 };
 
-#define REDUCE_THREADS 256
+#define REDUCE_THREADS 128
 #define MERGE_DIMS 4 /* that a thread takes */
 
 /* Whether every row of a view starts on a multiple of 16 bytes and has no gaps. */

@@ -67,7 +67,7 @@ KERNEL_INLINE void ds_scales_apply(struct ds_scales *ds_scales, struct scores *s
 
 KERNEL_INLINE bool wave_has_result(const struct block *block)
 {
-    return KEYS_RESIDENT || !wave_has_p(block);
+    return KEYS_RESIDENT || wave_has_ds(block);
 }
 
 KERNEL_INLINE void gradients_add(struct pair *pair, const struct block *block, struct ds_scales *ds_scales,
@@ -78,7 +78,7 @@ KERNEL_INLINE void gradients_add(struct pair *pair, const struct block *block, s
         struct scores scores;
 
         pair_step(pair, block, &scores);
-        if (TILE_FP16 && !wave_has_p(block))
+        if (TILE_FP16 && wave_has_ds(block))
             ds_scales_apply(ds_scales, &scores, acc);
         if (wave_has_result(block))
             stream_mma_ab(&pair->stream, block, &scores, KEYS_RESIDENT ? 1 - own_side(block) : 0, acc);
@@ -89,21 +89,21 @@ KERNEL_INLINE void gradients_store(const struct block *block, const struct ds_sc
                                    struct acc *acc)
 {
     const struct job *job = block->job;
-    float factor = !wave_has_p(block) ? job->scale : job->dropout_threshold != 0 ? job->dropout_scale : 1;
+    float factor = wave_has_ds(block) ? job->scale : job->dropout_threshold != 0 ? job->dropout_scale : 1;
 
     FOR_EACH (t, ROW_TILES) {
         float factors[LANE_ROWS];
 
         FOR_EACH (r, LANE_ROWS)
             factors[r] = factor / (1 << BWD_P_EXPONENT(TYPE)) *
-                         (TILE_FP16 && !wave_has_p(block) ? fast_reciprocal(ds_scales->row[t][r]) : 1);
+                         (TILE_FP16 && wave_has_ds(block) ? fast_reciprocal(ds_scales->row[t][r]) : 1);
         acc_scale(acc, t, factors);
     }
     acc_store(block, acc,
               !KEYS_RESIDENT      ? &job->dq
               : wave_has_p(block) ? &job->dv
                                   : &job->dk,
-              side_dims(job, 1 - own_side(block)));
+              side_dims(job, !wave_has_ds(block)));
 }
 
 KERNEL void attention(struct attention_arguments arguments)

@@ -19,7 +19,8 @@ static enum pass stage_pass(enum stage stage)
 
 static double bwd_stats_blocks(const struct job *job)
 {
-    const int32_t row_blocks = DIV_UP(job_query_rows(job), BWD_STATS_BLOCK_ROWS);
+    const int32_t row_blocks =
+        DIV_UP(job_query_rows(job), (int32_t)(BWD_STATS_WRITE_THREADS / bwd_stats_row_threads(job)));
 
     return (double)job_row_sets(job) * job->heads * row_blocks;
 }
@@ -28,9 +29,9 @@ static double bwd_stats_blocks(const struct job *job)
 static double sinks_cost(const struct job *job)
 {
     const double rows = (double)job_row_sets(job) * job_query_rows(job) +
-                        (double)job->count * (double)MIN(job->seq_q, BWD_STATS_THREADS);
+                        (double)job->count * (double)MIN(job->seq_q, BWD_STATS_SINK_THREADS);
 
-    return view_is_present(&job->dsinks) ? rows / BWD_STATS_THREADS * MEMORY_LATENCY_NS : 0;
+    return view_is_present(&job->dsinks) ? rows / BWD_STATS_SINK_THREADS * MEMORY_LATENCY_NS : 0;
 }
 
 uint64_t bwd_stats_bytes(const struct job *job)
@@ -61,14 +62,14 @@ static bool backward_plan(const struct gpu_target *target, const struct job *job
 }
 
 static void bwd_stats_launch(struct gpu_stream *stream, const struct job *job, uint64_t address,
-                             const char *kernel, uint32_t blocks)
+                             const char *kernel, uint32_t blocks, uint32_t threads)
 {
     struct bwd_stats_arguments arguments = {.job = *job, .bwd_stats = address};
     struct gpu_launch launch = {
         .module = "bwd_stats",
         .kernel = kernel,
-        .threads = BWD_STATS_THREADS,
-        .shared_bytes = BWD_STATS_THREADS * sizeof(float),
+        .threads = threads,
+        .shared_bytes = threads * sizeof(float),
         .arguments = &arguments,
         .argument_bytes = sizeof arguments,
     };
@@ -78,7 +79,8 @@ static void bwd_stats_launch(struct gpu_stream *stream, const struct job *job, u
 
 void bwd_stats_enqueue(struct gpu_stream *stream, const struct job *job, uint64_t address)
 {
-    bwd_stats_launch(stream, job, address, "bwd_stats_write", (uint32_t)bwd_stats_blocks(job));
+    bwd_stats_launch(stream, job, address, "bwd_stats_write", (uint32_t)bwd_stats_blocks(job),
+                     BWD_STATS_WRITE_THREADS);
 }
 
 /* Returns whether the stage is finished. */
@@ -111,7 +113,8 @@ static void backward_enqueue(const struct gpu_target *target, struct gpu_stream 
         mask_table_enqueue(target, stream, job, run->workspace);
         bwd_stats_enqueue(stream, job, bwd_stats);
         if (view_is_present(&job->dsinks))
-            bwd_stats_launch(stream, job, bwd_stats, "bwd_stats_sum_sinks", (uint32_t)job->heads);
+            bwd_stats_launch(stream, job, bwd_stats, "bwd_stats_sum_sinks", (uint32_t)job->heads,
+                             BWD_STATS_SINK_THREADS);
         run->cursor[1] = STAGE_KEYS;
     }
     do {

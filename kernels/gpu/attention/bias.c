@@ -76,7 +76,7 @@ KERNEL_INLINE void totals_add(const struct block *block, SHARED struct pair_memo
 
         pair_step(&pair, block, &scores);
         FOR_EACH (step, OWNED_STEPS) {
-            if (wave_has_p(block) ||
+            if (!wave_has_ds(block) ||
                 (uint32_t)steps_column(&pair.stream.steps, 0) / STEP % OWNED_STEPS != (uint32_t)step)
                 continue;
             FOR_EACH_SCORE (t, c, e)
@@ -134,7 +134,7 @@ KERNEL void attention(struct attention_arguments arguments)
         totals_add(&block, &memory->pair, totals);
         shared_barrier();
     }
-    if (!wave_has_p(&block)) {
+    if (wave_has_ds(&block)) {
         FOR_EACH (step, OWNED_STEPS)
             FOR_EACH_SCORE (t, c, e)
                 memory->totals[wave_first_row(&block) + t * TILE + lane_row(element_row(e))]

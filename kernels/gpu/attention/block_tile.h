@@ -27,7 +27,7 @@ struct row_table {
 struct header {
     struct attention_entry entry[SCALAR_LOADS ? 0 : 1];
     struct block_tile block_tile;
-    struct row_table row_tables[!GENERAL ? 0 : BACKWARD ? WAVES / 2 : WAVES];
+    struct row_table row_tables[!GENERAL ? 0 : PASS == PASS_DECODE ? 1 : PAIRED ? WAVES / 2 : WAVES];
     u32x4 in_lds[LDS_DEPTHS][ROW_TILES][FRAG_CHUNKS][WAVES * FRAG_LANES];
 };
 
@@ -232,7 +232,7 @@ KERNEL_INLINE struct row resident_row(const struct block *block, int row_tile, i
 
 KERNEL_INLINE SHARED struct row_table *wave_row_table(const struct block *block)
 {
-    return &block->header->row_tables[block->wave];
+    return &block->header->row_tables[PASS == PASS_DECODE ? 0 : block->wave];
 }
 
 /* Where a resident row meets a column. `head` is that of the queries, if they stream. */

@@ -2,7 +2,8 @@
  * a few. Its keys are split among blocks, and each step of a block among its waves.
  *
  * The waves' partial results meet in shared memory and the blocks' in the workspace, where the last block to
- * finish merges them. Both merges go in a fixed order, so which block that is changes no bit. */
+ * finish merges them. Both merges go in a fixed order, so which block that is changes no bit. A stream that
+ * has no counters cannot tell the last block, and reduce.c merges the blocks' results instead. */
 #include "kernels/gpu/attention/attend.h"
 #include "kernels/gpu/attention/result.h"
 
@@ -145,6 +146,8 @@ KERNEL_INLINE void quad_finish(const struct block *block, uint32_t number, uint3
 
     if (!row.real)
         return;
+    if (!block->entry->counters)
+        row.head += split_heads(block);
     f32x4 acc = whole.acc * softmax_finish(block, row, whole.running_max, whole.total, dim == 0);
     struct out_row out_row = out_row_of(block, out, row, (int32_t)block->job->dim_v);
     float values[4] = {acc.x, acc.y, acc.z, acc.w};
@@ -168,7 +171,7 @@ KERNEL void attention(struct attention_arguments arguments)
     shared_barrier();
 
     uint32_t quads = block_tile_rows(&block) * QUADS;
-    bool split = uniform(block.entry->grid.splits > 1);
+    bool split = uniform(block.entry->counters != 0);
     if (split) {
         for (uint32_t i = thread_index(); i < quads; i += THREADS) {
             GLOBAL struct partial_row *own = splits_of(&block, i / QUADS) + block.block_tile->split;

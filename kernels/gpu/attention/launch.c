@@ -52,6 +52,7 @@ static bool job_is_plain(const struct job *job)
 static bool class_holds(const struct class_limits *limits, const struct job *job, bool plain, bool aligned)
 {
     return limits->fp32 == (job->k.type == TYPE_FP32) && (limits->general || plain) &&
+           (limits->keys == 0 || job->seq_k <= limits->keys) &&
            (limits->dim == 0 || (aligned && job->dim <= limits->dim && job->dim_v <= limits->dim_v));
 }
 

@@ -13,9 +13,35 @@ wide_classes = ['384_general', '512_general', '576_general']
 fp32_classes = ['64_general', '128_general', 'fallback']
 backward_classes = plain_classes + ['32_general'] + general_classes
 
+# On NVIDIA: [threads, blocks that the registers must leave room for, whether it would spill without
+# GPU_REMATERIALIZE]. The rest have 256 threads and one block.
+ampere_bounds = {
+  'forward_64_short': [128, 3, true],
+  'forward_32_general': [128, 5, true],
+  'forward_64_general': [128, 4, true],
+  'forward_128_general': [128, 3, true],
+  'forward_160': [128, 3, true],
+  'forward_192': [128, 3, true],
+  'forward_256_general': [128, 2, true],
+  'decode_64_general': [128, 4, true],
+  'decode_128_general': [128, 2, false],
+  'decode_256_general': [64, 2, true],
+  'queries_32_general': [128, 4, true],
+  'queries_64_general': [128, 3, true],
+  'queries_128_general': [128, 2, true],
+  'queries_64_general_fp32': [128, 2, true],
+  'bias_32_general': [128, 3, true],
+  'bias_64_general': [128, 3, true],
+  'bias_128_general': [128, 2, true],
+  'keys_48': [128, 3, false],
+  'keys_64': [128, 3, false],
+  'keys_32_general': [128, 3, true],
+  'keys_64_general': [256, 2, true],
+}
+
 # [the source, its classes in 16 bits, its classes in fp32]
 foreach pass, built : {
-  'forward': ['forward.c', backward_classes + wide_classes, fp32_classes],
+  'forward': ['forward.c', backward_classes + wide_classes + ['64_short'], fp32_classes],
   'decode': ['decode.c', general_classes, ['fallback']],
   'queries': ['backward.c', backward_classes, fp32_classes],
   'keys': ['backward.c', backward_classes, fp32_classes],
@@ -27,14 +53,14 @@ foreach pass, built : {
       backward = built[0] == 'backward.c'
       # RDNA3 has too few registers for these.
       on_rdna3 = not (fp32 and class == '128_general') and not (backward and class == '192')
-      # Those that would spill otherwise.
+      amd = on_rdna3 ? ['cdna2', 'rdna3'] : ['cdna2']
+      variant = pass + '_' + class + (fp32 ? '_fp32' : '')
+      ampere = ampere_bounds.get(variant, [256, 1, (class == '128' and pass != 'queries') or class in wide_classes])
       rematerialize = {
         'cdna2': false,
         'rdna3': (backward and class == '256_general') or (fp32 and class == '64_general'),
-        'ampere': pass == 'decode' or class == '128' or (pass == 'forward' and class in wide_classes + ['256_general']),
+        'ampere': ampere[2],
       }
-      # On NVIDIA these have blocks of four waves, which leave registers for three to a multiprocessor.
-      small = pass == 'decode' ? class in ['64_general', '128_general'] : backward and class in ['48', '64']
       flags = {}
       foreach family, wanted : rematerialize
         flags += {family: (family == 'ampere' ? [] : attention_amd_flags) + (wanted ? ['-DGPU_REMATERIALIZE'] : [])}
@@ -42,7 +68,7 @@ foreach pass, built : {
       gpu_modules += {
         'name': '_'.join(pass, type, class),
         'source': 'attention' / built[0],
-        'families': ['cdna2', 'ampere'] + (on_rdna3 ? ['rdna3'] : []),
+        'families': ['ampere'] + (class == '64_short' ? [] : amd),
         'defines': [
           'PASS=PASS_' + pass.to_upper(),
           'TYPE=TYPE_' + type.to_upper(),
@@ -50,8 +76,8 @@ foreach pass, built : {
           'FALLBACK=@0@'.format((class == 'fallback').to_int()),
           'FP32=@0@'.format(fp32.to_int()),
         ],
-        'threads': {'cdna2': 512, 'rdna3': 512, 'ampere': small or pass == 'decode' ? 128 : 256},
-        'resident': {'cdna2': 2, 'rdna3': 2, 'ampere': small ? 3 : 1},
+        'threads': {'cdna2': 512, 'rdna3': 512, 'ampere': ampere[0]},
+        'resident': {'cdna2': 2, 'rdna3': 2, 'ampere': ampere[1]},
         'flags': flags,
       }
     endforeach

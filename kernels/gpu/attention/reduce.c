@@ -6,7 +6,7 @@
 
 #define LOG2E 1.44269504088896340736F
 #define LN2 0.69314718055994530942F
-#define LOADS_IN_FLIGHT _Pragma("unroll 8")
+#define LOADS_IN_FLIGHT 16
 
 KERNEL_INLINE float weight_below(float max, float part)
 {
@@ -30,23 +30,41 @@ KERNEL void merge_splits(struct merge_splits_arguments arguments)
     if (query >= span.queries)
         return;
 
-    const int32_t row = span.q_first + query, end_head = (int32_t)arguments.splits * job->heads;
+    const int32_t row = span.q_first + query;
     const float sink =
         view_is_present(&job->sinks) ? *VIEW_AT(const float, &job->sinks, sequence, head, 0, 0) : -INFINITE;
-    float max = sink;
-    LOADS_IN_FLIGHT for (int32_t part = head; part < end_head; part += job->heads) max =
-        __builtin_fmaxf(max, *VIEW_AT(const float, &arguments.stats.max, sequence, part, row, 0));
-
-    float sum = weight_below(max, sink);
+    const GLOBAL float *maxima = VIEW_AT(const float, &arguments.stats.max, sequence, head, row, 0);
+    const GLOBAL float *sums = VIEW_AT(const float, &arguments.stats.sum, sequence, head, row, 0);
+    const GLOBAL float *outs = VIEW_AT(const float, &arguments.out, sequence, head, row, dim);
+    const uint32_t stats_stride = (uint32_t)(job->heads * arguments.stats.max.head);
+    const uint64_t out_stride = (uint64_t)(job->heads * arguments.out.head);
+    float max = sink, sum = weight_below(sink, sink);
     f32x4 acc = 0;
-    LOADS_IN_FLIGHT for (int32_t part = head; part < end_head; part += job->heads)
-    {
-        float weight =
-            weight_below(max, *VIEW_AT(const float, &arguments.stats.max, sequence, part, row, 0)) *
-            *VIEW_AT(const float, &arguments.stats.sum, sequence, part, row, 0);
 
-        sum += weight;
-        acc += weight * *(const GLOBAL f32x4 *)VIEW_AT(const float, &arguments.out, sequence, part, row, dim);
+    NO_UNROLL for (uint32_t first = 0; first < arguments.splits; first += LOADS_IN_FLIGHT)
+    {
+        float part_max[LOADS_IN_FLIGHT], part_sum[LOADS_IN_FLIGHT], before = max;
+        f32x4 part_out[LOADS_IN_FLIGHT];
+
+        UNROLL for (uint32_t i = 0; i < LOADS_IN_FLIGHT; i++)
+        {
+            uint32_t split = MIN(first + i, arguments.splits - 1);
+
+            part_max[i] = maxima[(uint64_t)split * stats_stride];
+            part_sum[i] = sums[(uint64_t)split * stats_stride];
+            part_out[i] = *(const GLOBAL f32x4 *)(outs + split * out_stride);
+            max = __builtin_fmaxf(max, part_max[i]);
+        }
+        sum *= weight_below(max, before);
+        acc *= weight_below(max, before);
+        UNROLL for (uint32_t i = 0; i < LOADS_IN_FLIGHT; i++)
+        {
+            float weight =
+                weight_below(max, part_max[i]) * part_sum[i] * (first + i < arguments.splits ? 1.0F : 0.0F);
+
+            sum += weight;
+            acc += weight * part_out[i];
+        }
     }
     acc *= sum != 0 ? fast_reciprocal(sum) : 0;
 
@@ -68,7 +86,14 @@ KERNEL void sum_splits(struct sum_splits_arguments arguments)
 
     if (number >= arguments.elements)
         return;
-    LOADS_IN_FLIGHT for (uint32_t split = 0; split < arguments.splits; split++) sum +=
-        parts[(uint64_t)split * arguments.elements];
+    NO_UNROLL for (uint32_t first = 0; first < arguments.splits; first += LOADS_IN_FLIGHT)
+    {
+        float loaded[LOADS_IN_FLIGHT];
+
+        UNROLL for (uint32_t i = 0; i < LOADS_IN_FLIGHT; i++) loaded[i] =
+            parts[(uint64_t)MIN(first + i, arguments.splits - 1) * arguments.elements];
+        UNROLL for (uint32_t i = 0; i < LOADS_IN_FLIGHT; i++) sum +=
+            first + i < arguments.splits ? loaded[i] : 0;
+    }
     view_store(&arguments.dbias, dense_index_in(&arguments.dbias, arguments.shape, number), sum);
 }

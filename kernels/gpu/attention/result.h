@@ -15,13 +15,19 @@ KERNEL_INLINE void words_store(uint64_t address, const uint32_t *words, int coun
             (u32x4){words[4 * i], words[4 * i + 1], words[4 * i + 2], words[4 * i + 3]};
 }
 
-/* A resident row, as the results have it. See struct merge_splits_arguments. */
+/* How far along the heads a split's results lie. See struct merge_splits_arguments. */
+KERNEL_INLINE int32_t split_heads(const struct block *block)
+{
+    return (int32_t)block->block_tile->split * block->job->heads;
+}
+
+/* A resident row, as the results have it. */
 KERNEL_INLINE struct row result_row(const struct block *block, int row_tile, int r)
 {
     struct row row = resident_row(block, row_tile, r);
 
     if (PASS == PASS_FORWARD)
-        row.head += (int32_t)block->block_tile->split * block->job->heads;
+        row.head += split_heads(block);
     return row;
 }
 
@@ -79,6 +85,17 @@ KERNEL_INLINE void acc_store_as(const struct block *block, const struct acc *acc
         FOR_EACH (r, LANE_ROWS)
             out_rows[r] = out_row_of(block, view, result_row(block, t, r), dims);
         FOR_EACH (d, ACC_TILES) {
+            if (!FALLBACK && !fp32) {
+                FOR_EACH (r, LANE_ROWS) {
+                    struct packed_run run = tile_pack_row(acc->tile[t][d], r);
+                    int32_t dim = wave_first_dim(block) + d * TILE + (int32_t)run.column;
+
+                    if (dim < out_rows[r].dims)
+                        words_store(out_rows[r].address + (uint32_t)dim * 2, run.words,
+                                    ARRAY_SIZE(run.words));
+                }
+                continue;
+            }
             FOR_EACH (run, TILE_ELEMENTS / TILE_RUN) {
                 int e = run * TILE_RUN;
                 float values[TILE_RUN];

@@ -70,11 +70,11 @@ KERNEL_INLINE void scoring_await(struct scoring *scoring)
         scoring->bias.words[t][c][e] = lane_pinned(scoring->bias.words[t][c][e]);
 }
 
-/* Each lane fills a row. */
+/* Each lane fills a row. In decode, the waves hold the same rows and share a table. */
 KERNEL_INLINE void row_table_fill(const struct block *block, const struct scoring *scoring)
 {
     const struct job *job = block->job;
-    const uint32_t own = lane_index();
+    const uint32_t own = PASS == PASS_DECODE ? thread_index() : lane_index();
     const struct mask_place at =
         score_place(block, scoring->head, block_tile_row(block, wave_first_row(block) + own), 0);
     SHARED struct row_table *table = wave_row_table(block);
@@ -88,7 +88,10 @@ KERNEL_INLINE void row_table_fill(const struct block *block, const struct scorin
                                     (bias_is_fp32(&scoring->bias) ? 4 : 2);
     if (own < WAVE_ROWS && scoring_has(scoring, FEATURE_DROPOUT))
         table->dropout[own] = dropout_key(job, at.sequence, at.head);
-    wave_barrier();
+    if (PASS == PASS_DECODE)
+        shared_barrier();
+    else
+        wave_barrier();
 }
 
 /* A wave that is not `active` applies no rule, and loads nothing for them. */
@@ -205,13 +208,13 @@ KERNEL_INLINE void scores_hide_outside_window(const struct block *block, int32_t
     }
 }
 
-/* All that follows scores_cap(). The plain forward variants leave the scale to the softmax. */
+/* All that follows scores_cap(). The plain variants leave the scale to the exponential. */
 KERNEL_INLINE void scores_finish(const struct block *block, struct scoring *scoring,
                                  const struct steps *steps, struct scores *scores)
 {
     const int32_t first = wave_step_column(block, steps, 0);
 
-    if (GENERAL || BACKWARD)
+    if (GENERAL)
         scores_scale_and_bias(block, scoring, steps, scores);
     if (scoring_has(scoring, FEATURE_ALIBI))
         scores_add_alibi(block, scoring, first, scores);

@@ -17,6 +17,7 @@ enum pass {
 
 /* A job takes the first class that holds it and that its family has a shape for. */
 enum dim_class {
+    CLASS_64_SHORT,
     CLASS_48,
     CLASS_64,
     CLASS_96,
@@ -44,27 +45,30 @@ struct class_limits {
         dim_v;    /* the most, of rows in aligned chunks. 0 in a fallback, which takes any dims and strides */
     bool general; /* it takes every feature, not only FEATURES_PLAIN */
     bool fp32;
+    uint16_t keys; /* the most, if not 0: smaller steps and more blocks at once suit short rows */
 };
 
 static const struct class_limits class_limits[DIM_CLASSES] = {
-    [CLASS_48] = {"48", 48, 48, false, false},
-    [CLASS_64] = {"64", 64, 64, false, false},
-    [CLASS_96] = {"96", 96, 96, false, false},
-    [CLASS_128] = {"128", 128, 128, false, false},
-    [CLASS_160] = {"160", 160, 160, false, false},
-    [CLASS_192] = {"192", 192, 128, false, false},
-    [CLASS_256] = {"256", 256, 256, false, false},
-    [CLASS_32_GENERAL] = {"32_general", 32, 32, true, false},
-    [CLASS_64_GENERAL] = {"64_general", 64, 64, true, false},
-    [CLASS_128_GENERAL] = {"128_general", 128, 128, true, false},
-    [CLASS_256_GENERAL] = {"256_general", 256, 256, true, false},
-    [CLASS_384_GENERAL] = {"384_general", 384, 384, true, false},
-    [CLASS_512_GENERAL] = {"512_general", 512, 512, true, false},
-    [CLASS_576_GENERAL] = {"576_general", 576, 512, true, false},
-    [CLASS_FALLBACK] = {"fallback", 0, 0, true, false},
-    [CLASS_64_GENERAL_FP32] = {"64_general", 64, 64, true, true},
-    [CLASS_128_GENERAL_FP32] = {"128_general", 128, 128, true, true},
-    [CLASS_FALLBACK_FP32] = {"fallback", 0, 0, true, true},
+    [CLASS_64_SHORT] = {.name = "64_short", .dim = 64, .dim_v = 64, .keys = 320},
+    [CLASS_48] = {.name = "48", .dim = 48, .dim_v = 48},
+    [CLASS_64] = {.name = "64", .dim = 64, .dim_v = 64},
+    [CLASS_96] = {.name = "96", .dim = 96, .dim_v = 96},
+    [CLASS_128] = {.name = "128", .dim = 128, .dim_v = 128},
+    [CLASS_160] = {.name = "160", .dim = 160, .dim_v = 160},
+    [CLASS_192] = {.name = "192", .dim = 192, .dim_v = 128},
+    [CLASS_256] = {.name = "256", .dim = 256, .dim_v = 256},
+    [CLASS_32_GENERAL] = {.name = "32_general", .dim = 32, .dim_v = 32, .general = true},
+    [CLASS_64_GENERAL] = {.name = "64_general", .dim = 64, .dim_v = 64, .general = true},
+    [CLASS_128_GENERAL] = {.name = "128_general", .dim = 128, .dim_v = 128, .general = true},
+    [CLASS_256_GENERAL] = {.name = "256_general", .dim = 256, .dim_v = 256, .general = true},
+    [CLASS_384_GENERAL] = {.name = "384_general", .dim = 384, .dim_v = 384, .general = true},
+    [CLASS_512_GENERAL] = {.name = "512_general", .dim = 512, .dim_v = 512, .general = true},
+    [CLASS_576_GENERAL] = {.name = "576_general", .dim = 576, .dim_v = 512, .general = true},
+    [CLASS_FALLBACK] = {.name = "fallback", .general = true},
+    [CLASS_64_GENERAL_FP32] = {.name = "64_general", .dim = 64, .dim_v = 64, .general = true, .fp32 = true},
+    [CLASS_128_GENERAL_FP32] =
+        {.name = "128_general", .dim = 128, .dim_v = 128, .general = true, .fp32 = true},
+    [CLASS_FALLBACK_FP32] = {.name = "fallback", .general = true, .fp32 = true},
 };
 
 struct shape {
@@ -78,6 +82,7 @@ struct shape {
     uint16_t in_lds;    /* dims of the resident rows that wait in shared memory */
     uint16_t dim_waves; /* forward: waves that hold the same rows, and share out their dims */
     uint16_t lead;      /* steps that asynchronous copies run ahead, if more than 2 */
+    bool unpaired;      /* backward, with queries resident: one wave computes both S and dP of its rows */
     bool no_prefetch;   /* a step's bias and mask are loaded where they are used */
 };
 
@@ -87,20 +92,21 @@ struct shape {
 struct shapes {
     uint32_t lanes;
     uint32_t flops_per_ns; /* that a processor sustains, roughly */
-    struct shape forward[DIM_CLASSES], decode[DIM_CLASSES], backward[DIM_CLASSES], bias[DIM_CLASSES];
+    struct shape forward[DIM_CLASSES], decode[DIM_CLASSES], queries[DIM_CLASSES], keys[DIM_CLASSES],
+        bias[DIM_CLASSES];
 };
 
-#define SHAPE_OF(shapes, pass, dim_class)       \
-    ((pass) == PASS_FORWARD  ? (shapes).forward \
-     : (pass) == PASS_DECODE ? (shapes).decode  \
-     : (pass) == PASS_BIAS   ? (shapes).bias    \
-                             : (shapes).backward)[dim_class]
+#define SHAPE_OF(shapes, pass, dim_class)        \
+    ((pass) == PASS_FORWARD   ? (shapes).forward \
+     : (pass) == PASS_DECODE  ? (shapes).decode  \
+     : (pass) == PASS_QUERIES ? (shapes).queries \
+     : (pass) == PASS_KEYS    ? (shapes).keys    \
+                              : (shapes).bias)[dim_class]
 
-/* In the backward passes, waves hold rows in pairs. */
 #define SHAPE_BLOCK_ROWS(shape, pass)                                                    \
     ((shape).rows * ((pass) == PASS_FORWARD  ? (shape).waves / MAX((shape).dim_waves, 1) \
                      : (pass) == PASS_DECODE ? 1                                         \
-                                             : (shape).waves / 2))
+                                             : (shape).waves / ((shape).unpaired ? 1 : 2)))
 
 /* The keys of dbias that a block owns. */
 #define DBIAS_COLUMNS 128

@@ -17,6 +17,16 @@ enum {
 #define PROCESSOR_WAVES 8
 #define SPLIT_COST_KEYS 384
 
+/* With copies far enough ahead, one block draws a processor's share of the bandwidth. More only help to even
+ * out the work. */
+static bool one_block_suffices(const struct gpu_target *target, const struct job *job,
+                               const struct launch_grid *launch_grid)
+{
+    return launch_grid->variant.shape.lead > 2 && launch_grid->blocks <= SPLIT_ROUNDS * target->processors &&
+           (job->count == 1 ||
+            job_has_only(job, ~(uint32_t)(FEATURE_CACHE | FEATURE_PACKED | FEATURES_MASK_TABLE)));
+}
+
 static uint32_t decode_splits(const struct gpu_target *target, const struct job *job,
                               const struct launch_grid *launch_grid)
 {
@@ -28,7 +38,9 @@ static uint32_t decode_splits(const struct gpu_target *target, const struct job 
     const uint32_t long_ones =
         MIN(SPLIT_LONG_ROUNDS * target->processors / block_tiles, job_visible_keys(job) / SPLIT_LONG_KEYS);
     const uint32_t short_ones = MIN(SPLIT_ROUNDS * target->processors / block_tiles, steps / SPLIT_STEPS);
-    const uint32_t wanted = MAX(MAX(target->processors / block_tiles, 1), MAX(short_ones, long_ones));
+    const uint32_t one_each = MAX((target->processors + block_tiles / 2) / block_tiles, 1);
+    const uint32_t wanted =
+        one_block_suffices(target, job, launch_grid) ? one_each : MAX(one_each, MAX(short_ones, long_ones));
     const uint32_t steps_each = MAX(DIV_UP(steps, wanted), SPLIT_MIN_KEYS / launch_grid->variant.shape.step);
     return MAX(DIV_UP(steps, steps_each), 1);
 }
@@ -65,7 +77,13 @@ void splits_choose(const struct gpu_target *target, const struct job *job, struc
                                        : forward_splits(target, job, launch_grid));
 }
 
-/* Decode's workspace holds the splits' partial results, and then counters for a stream that has none. */
+/* Whether the last block to finish merges the splits. Zeroing counters for that would take as long as a
+ * launch that merges them. */
+static bool merges_itself(const struct gpu_stream *stream, const struct launch_grid *launch_grid)
+{
+    return launch_grid->variant.pass == PASS_DECODE && stream->counters;
+}
+
 static uint64_t decode_partial_bytes(const struct launch_grid *launch_grid)
 {
     const struct variant *variant = &launch_grid->variant;
@@ -76,38 +94,33 @@ static uint64_t decode_partial_bytes(const struct launch_grid *launch_grid)
     return rows * PARTIAL_FLOATS(dims) * sizeof(float);
 }
 
-static uint64_t decode_counter_bytes(const struct launch_grid *launch_grid)
-{
-    return (uint64_t)launch_grid->blocks / launch_grid->grid.splits * sizeof(uint32_t);
-}
-
-/* The forward pass's holds out, the maxima and the sums. */
-static struct dense_shape forward_rows(const struct job *job, uint32_t splits, uint32_t columns)
+/* Otherwise the workspace holds out, the maxima and the sums of each split. */
+static struct dense_shape part_shape(const struct job *job, uint32_t splits, uint32_t columns)
 {
     return (struct dense_shape){(uint32_t)job_row_sets(job), splits * (uint32_t)job->heads,
                                 (uint32_t)job_query_rows(job), columns};
 }
 
-static uint64_t forward_bytes(const struct job *job, uint32_t splits, uint32_t columns)
+static uint64_t part_bytes(const struct job *job, uint32_t splits, uint32_t columns)
 {
-    return (uint64_t)dense_elements(forward_rows(job, splits, columns)) * sizeof(float);
+    return (uint64_t)dense_elements(part_shape(job, splits, columns)) * sizeof(float);
 }
 
-static uint32_t forward_dims(const struct job *job)
+static uint32_t part_dims(const struct job *job)
 {
     return (uint32_t)ROUND_UP(job->dim_v, 8);
 }
 
-static struct merge_splits_arguments forward_parts(const struct job *job, uint32_t splits, uint64_t workspace)
+static struct merge_splits_arguments parts_of(const struct job *job, uint32_t splits, uint64_t workspace)
 {
-    const uint64_t max = workspace + forward_bytes(job, splits, forward_dims(job)),
-                   sum = max + forward_bytes(job, splits, 1);
+    const uint64_t max = workspace + part_bytes(job, splits, part_dims(job)),
+                   sum = max + part_bytes(job, splits, 1);
 
     return (struct merge_splits_arguments){
         .job = *job,
-        .out = dense_view(workspace, TYPE_FP32, forward_rows(job, splits, forward_dims(job))),
-        .stats = {dense_view(max, TYPE_FP32, forward_rows(job, splits, 1)),
-                  dense_view(sum, TYPE_FP32, forward_rows(job, splits, 1))},
+        .out = dense_view(workspace, TYPE_FP32, part_shape(job, splits, part_dims(job))),
+        .stats = {dense_view(max, TYPE_FP32, part_shape(job, splits, 1)),
+                  dense_view(sum, TYPE_FP32, part_shape(job, splits, 1))},
         .splits = splits,
     };
 }
@@ -116,9 +129,9 @@ uint64_t splits_workspace_bytes(const struct job *job, const struct launch_grid 
 {
     if (launch_grid->grid.splits == 1)
         return 0;
-    if (launch_grid->variant.pass == PASS_DECODE)
-        return decode_partial_bytes(launch_grid) + decode_counter_bytes(launch_grid);
-    return forward_bytes(job, launch_grid->grid.splits, forward_dims(job) + 2);
+
+    const uint64_t bytes = part_bytes(job, launch_grid->grid.splits, part_dims(job) + 2);
+    return launch_grid->variant.pass == PASS_DECODE ? MAX(bytes, decode_partial_bytes(launch_grid)) : bytes;
 }
 
 void splits_prepare(struct gpu_stream *stream, const struct launch_grid *launch_grid, uint64_t workspace,
@@ -126,29 +139,25 @@ void splits_prepare(struct gpu_stream *stream, const struct launch_grid *launch_
 {
     if (launch_grid->grid.splits == 1)
         return;
-    entry->workspace = workspace;
-    if (launch_grid->variant.pass == PASS_FORWARD) {
-        const struct merge_splits_arguments parts =
-            forward_parts(&entry->job, launch_grid->grid.splits, workspace);
-
-        entry->job.out = parts.out;
-        entry->job.stats = parts.stats;
-        entry->job.lse = entry->job.sinks = (struct view){0};
-    } else if (stream->counters) {
+    if (merges_itself(stream, launch_grid)) {
+        entry->workspace = workspace;
         entry->counters = stream->counters + (uint64_t)place * SPLIT_MAX_BLOCK_TILES * sizeof(uint32_t);
-    } else {
-        entry->counters = workspace + decode_partial_bytes(launch_grid);
-        stream->zero(stream, entry->counters, decode_counter_bytes(launch_grid));
+        return;
     }
+
+    const struct merge_splits_arguments parts = parts_of(&entry->job, launch_grid->grid.splits, workspace);
+    entry->job.out = parts.out;
+    entry->job.stats = parts.stats;
+    entry->job.lse = entry->job.sinks = (struct view){0};
 }
 
 void splits_finish(struct gpu_stream *stream, const struct job *job, const struct launch_grid *launch_grid,
                    uint64_t workspace)
 {
-    if (launch_grid->grid.splits == 1 || launch_grid->variant.pass != PASS_FORWARD)
+    if (launch_grid->grid.splits == 1 || merges_itself(stream, launch_grid))
         return;
 
-    const struct merge_splits_arguments parts = forward_parts(job, launch_grid->grid.splits, workspace);
+    const struct merge_splits_arguments parts = parts_of(job, launch_grid->grid.splits, workspace);
     reduce_launch(stream, "merge_splits",
                   (uint64_t)job->count * (uint64_t)(job->heads * job->seq_q * DIV_UP(job->dim_v, MERGE_DIMS)),
                   &parts, sizeof parts);

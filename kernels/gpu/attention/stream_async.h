@@ -144,10 +144,15 @@ KERNEL_INLINE void stream_await_first(void)
     shared_barrier();
 }
 
+KERNEL_INLINE const SHARED char *stream_b_tiles(const struct stream *stream, uint32_t side)
+{
+    return stream->memory->lds_tile[side][stream->slot];
+}
+
 KERNEL_INLINE void stream_mma_abt(struct stream *stream, const struct block *block,
                                   const struct resident *resident, uint32_t side, struct scores *scores)
 {
-    resident_mma_abt(block, resident, stream->memory->lds_tile[side][stream->slot], side, scores);
+    resident_mma_abt(block, resident, stream_b_tiles(stream, side), side, scores);
 }
 
 KERNEL_INLINE void stream_barrier(struct stream *stream, const struct block *block)

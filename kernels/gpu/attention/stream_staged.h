@@ -138,6 +138,11 @@ KERNEL_INLINE SHARED struct step_bwd_stats *stream_bwd_stats(const struct stream
     return &stream->memory->bwd_stats[steps_parity(&stream->steps)];
 }
 
+KERNEL_INLINE const SHARED char *stream_b_tiles(const struct stream *stream, uint32_t side)
+{
+    return stream->memory->b_tile[side][0];
+}
+
 KERNEL_INLINE void stream_mma_abt(struct stream *stream, const struct block *block,
                                   const struct resident *resident, uint32_t side, struct scores *scores)
 {
@@ -150,7 +155,7 @@ KERNEL_INLINE void stream_mma_abt(struct stream *stream, const struct block *blo
     if (side_in_mma_ab(own_side(block)))
         stream_store(stream, block, false);
     stream_fetch(stream, block, 1);
-    resident_mma_abt(block, resident, stream->memory->b_tile[side][0], side, scores);
+    resident_mma_abt(block, resident, stream_b_tiles(stream, side), side, scores);
 }
 
 KERNEL_INLINE void stream_barrier(struct stream *stream, const struct block *block)

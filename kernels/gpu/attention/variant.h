@@ -23,6 +23,7 @@ enum {
     TILE_FP16 = TYPE == TYPE_FP16,
     BACKWARD = PASS != PASS_FORWARD && PASS != PASS_DECODE,
     KEYS_RESIDENT = PASS == PASS_KEYS,
+    PAIRED = BACKWARD && !SHAPE.unpaired,
 
     DIM = class_limits[DIM_CLASS].dim,
     DIM_V = class_limits[DIM_CLASS].dim_v,

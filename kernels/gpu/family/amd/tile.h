@@ -86,6 +86,20 @@ KERNEL_INLINE void v_tile_store(SHARED char *lds_tile, uint32_t row, uint32_t ch
     }
 }
 
+struct packed_run {
+    uint32_t column, words[TILE_ELEMENTS / 2];
+};
+
+KERNEL_INLINE struct packed_run tile_pack_row(tile_t tile, int r)
+{
+    struct packed_run run = {.column = lane_column()};
+
+    (void)r;
+    FOR_EACH (i, TILE_ELEMENTS / 2)
+        run.words[i] = pack_operands(tile[2 * i], tile[2 * i + 1]);
+    return run;
+}
+
 /* Cutting a pair of weights short takes one instruction, and rounding them three. So weights are made too
  * large by what a cut takes off on average, which is between 0.36 and 0.72 of their last place. The error
  * then has no bias and is about that of rounding, and a weight that needs no rounding comes out exact. */

@@ -183,6 +183,21 @@ KERNEL_INLINE tile_t mma_ab(tile_t acc, const struct frag_p *weights, const stru
     return acc;
 }
 
+struct packed_run {
+    uint32_t column, words[2];
+};
+
+/* Neighbouring lanes swap a word, so that one store of a row's four lanes fills a sector of 32 bytes. */
+KERNEL_INLINE struct packed_run tile_pack_row(tile_t tile, int r)
+{
+    const bool odd = lane_index() % 2;
+    const uint32_t low = pack_operands(tile[2 * r], tile[2 * r + 1]),
+                   high = pack_operands(tile[2 * r + 4], tile[2 * r + 5]);
+    const uint32_t other = wave_read(odd ? low : high, lane_index() ^ 1);
+
+    return (struct packed_run){lane_column() + (odd ? 6 : 0), {odd ? other : low, odd ? high : other}};
+}
+
 /* Copies from global to shared memory that pass through no register. They are waited for in groups. */
 
 KERNEL_INLINE void copy_chunk_async(SHARED char *to, const GLOBAL char *from)
