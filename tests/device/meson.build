@@ -111,3 +111,9 @@ if standin_targets.length() > 0
     timeout: 300,
   )
 endif
+
+foreach build : gpu_builds
+  if build['name'] == 'small' and build['target'] == 'sm_80'
+    test('one-barrier', find_program('one-barrier'), args: build['code'], suite: 'device')
+  endif
+endforeach

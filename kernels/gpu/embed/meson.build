@@ -86,6 +86,9 @@ foreach target : gpu_targets
       defines += '-D' + define
     endforeach
     compile = [gpu_compiler, gpu_c_flags, '-O3', defines, settings['flags']]
+    # In C, a function that holds a barrier is not known to need all its threads at once. Without this the compiler
+    # may copy a call into both sides of a branch, and a warp that takes both then hangs.
+    compile += '-fconvergent-functions'
     compile += ['-MD', '-MF', '@DEPFILE@', '@INPUT@', '-o', '@OUTPUT@']
 
     # C has no attribute for launch bounds that every supported clang honours, so both branches add them.
