@@ -503,9 +503,28 @@ START_TEST(a_bias_may_be_the_lowest_number)
 }
 END_TEST
 
+/* Two sequences of the op's lengths, given by their offsets. */
+static attnd_op packed(attnd_op op)
+{
+    const int32_t queries = (int32_t)op.q->shape[1], keys = (int32_t)op.k->shape[1];
+    const attnd_tensor **tensors[] = {&op.q, &op.k, &op.v, &op.out};
+
+    for (size_t i = 0; i < ARRAY_SIZE(tensors); i++) {
+        const int64_t *shape = (*tensors[i])->shape;
+
+        *tensors[i] = filled(BLANK((*tensors[i])->dtype, 2 * shape[1], shape[2], shape[3]), 1);
+    }
+    op.lse = BLANK(ATTND_FP32, op.q->shape[1], 2 * (int64_t)queries);
+    op.stats = NULL;
+    op.cu_seqlens_q = listed(BLANK(ATTND_INT32, 3), (int32_t[]){0, queries, 2 * queries});
+    op.cu_seqlens_k = listed(BLANK(ATTND_INT32, 3), (int32_t[]){0, keys, 2 * keys});
+    return op;
+}
+
+/* The dq pass draws its own bits at dim 256 and for packed sequences, and else reads the dkdv pass's. */
 START_TEST(dropout_keeps_the_documented_scores)
 {
-    static const float rates[] = {0.1f, 0.75f, 0.5f, 0.3f};
+    static const float rates[] = {0.1f, 0.75f, 0.5f, 0.3f, 0.2f};
     const int64_t dim = dim_classes[_i % GENERAL_WIDTHS].dim;
     const attnd_dtype dtype = _i == 3 ? ATTND_FP16 : ATTND_BF16;
     attnd_op op = forward_op(dtype, (struct sizes){2, 2, 1, 150, 200, dim, dim});
@@ -514,6 +533,8 @@ START_TEST(dropout_keeps_the_documented_scores)
     op.seed = 7;
     op.causal = _i == 0;
     op.sinks = _i == 1 ? filled(BLANK(ATTND_FP32, 2), 3) : NULL;
+    if (_i == 4)
+        op = packed(op);
     if (_i == 3) {
         op.q_start = -((int64_t)1 << 40);
         op.k_start = ((int64_t)1 << 35) - 72;
@@ -589,7 +610,7 @@ int main(int argc, char **argv)
     tcase_add_loop_test(tests, empty_tiles_are_skipped, 0, 2);
     tcase_add_loop_test(tests, a_bias_is_added, 0, 2 * GENERAL_WIDTHS);
     tcase_add_test(tests, a_bias_may_be_the_lowest_number);
-    tcase_add_loop_test(tests, dropout_keeps_the_documented_scores, 0, 4);
+    tcase_add_loop_test(tests, dropout_keeps_the_documented_scores, 0, 5);
     tcase_add_loop_test(tests, consumers_share_a_wide_dim, 0, 4);
     tcase_add_loop_test(tests, the_heads_of_a_lone_query_become_rows, 0, 2);
     tcase_add_loop_test(tests, a_few_long_work_tiles_are_split, 0, 2 * WIDTHS);

@@ -126,7 +126,7 @@ static void count_work_tiles(const struct gpu_launch *launch)
 
         if (tile >= work_tiles(order) || (uint32_t)place.row >= order->head_tiles)
             ck_abort_msg("work tile %u is outside the job", i);
-        pass->visits[tile] += place.partial < 0 ? order->splits : 1;
+        pass->visits[tile] += place.partial < 0 ? order->splits.value : 1;
         pass->splits += place.partial >= 0;
     }
 }
@@ -136,7 +136,8 @@ static void check_merge(const struct merge_arguments *arguments)
     struct coverage *pass = &recorder.passes[recorder.pass_count - 1];
     uint64_t bytes = sizeof(float) * pass->splits * arguments->rows * arguments->layout.end;
 
-    ck_assert_uint_eq(pass->splits, (work_tiles(&pass->order) - pass->order.unsplit) * pass->order.splits);
+    ck_assert_uint_eq(pass->splits,
+                      (work_tiles(&pass->order) - pass->order.unsplit) * pass->order.splits.value);
     ck_assert_uint_le(arguments->partials + bytes, WORKSPACE + recorder.workspace_bytes);
     pass->merges++;
 }
@@ -169,7 +170,7 @@ static uint64_t run_job(const struct job *job, uint64_t budget_ns, uint64_t coun
     ck_assert_uint_eq(recorder.pass_count, job->kind == JOB_FORWARD ? 1 : job->dim_v <= 128 ? 2 : 3);
     for (struct coverage *pass = recorder.passes; pass < recorder.passes + recorder.pass_count; pass++) {
         for (uint32_t tile = 0; tile < work_tiles(&pass->order); tile++)
-            if (pass->visits[tile] != pass->order.splits)
+            if (pass->visits[tile] != pass->order.splits.value)
                 ck_abort_msg("%s did not run work tile %u once", pass->module, tile);
         ck_assert_uint_eq(pass->merges, pass->splits > 0);
         free(pass->visits);
@@ -228,6 +229,23 @@ START_TEST(a_short_chunk_over_many_keys_fills_the_card)
 
     run_job(&job, UINT64_MAX, COUNTERS);
     ck_assert_uint_ge(recorder.passes[0].splits, h100.processors * 3 / 4);
+}
+END_TEST
+
+START_TEST(a_divisor_divides_exactly)
+{
+    unsigned seed = 1;
+
+    for (int i = 0; i < 1000; i++) {
+        uint32_t value = 1 + ((uint32_t)(i < 32 ? INT32_MAX : rand_r(&seed)) >> i % 32),
+                 last = INT32_MAX / value * value;
+        const uint32_t numbers[] = {
+            0, value - 1, last, last - (last > 0), INT32_MAX, (uint32_t)rand_r(&seed)};
+
+        for (size_t n = 0; n < ARRAY_SIZE(numbers); n++)
+            if (quotient_by(numbers[n], divisor_of(value)) != numbers[n] / value)
+                ck_abort_msg("%u / %u is wrong", numbers[n], value);
+    }
 }
 END_TEST
 
@@ -308,6 +326,7 @@ int main(void)
     tcase_add_loop_test(tests, every_work_tile_runs_once_however_a_job_is_sliced, 0, 56);
     tcase_add_loop_test(tests, every_variant_has_its_modules, 0, 2 * VARIANTS);
     tcase_add_loop_test(tests, a_short_chunk_over_many_keys_fills_the_card, 0, 3);
+    tcase_add_test(tests, a_divisor_divides_exactly);
     tcase_add_loop_test(tests, slices_are_about_as_long_as_the_budget, 0, 2);
     tcase_add_loop_test(tests, hidden_tiles_are_not_counted, 0, 2);
     tcase_add_loop_test(tests, the_longest_work_tile_is_reported, 0, 2);

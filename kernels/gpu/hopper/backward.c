@@ -171,8 +171,12 @@ KERNEL_INLINE void consumer_prepare(struct consumer *consumer, const struct pass
     consumer->keep = (struct keep){0};
     if (UNLIKELY(cursor->flags & SEGMENT_HIDES_ANY))
         consumer->visible = visible_of(arguments, segment, cursor->flags, cursor->first);
-    if (has_dropout(&arguments->job) && !(cursor->flags & SEGMENT_HIDDEN))
-        consumer->keep = keep_draw(&arguments->job, segment, cursor->first);
+    if (!has_dropout(&arguments->job) || cursor->flags & SEGMENT_HIDDEN)
+        return;
+    if (PASS == HOPPER_DQ && arguments->keep_bits)
+        consumer->keep = keep_load(arguments, segment, cursor->first);
+    else
+        consumer->keep = keep_draw(arguments, segment, cursor->first);
 }
 
 KERNEL_INLINE void consumer_step(struct consumer *consumer, const struct pass_arguments *arguments,

@@ -29,7 +29,8 @@ KERNEL_INLINE float sink_of(const struct pass_arguments *arguments, const SHARED
 {
     const struct view *sinks = &arguments->job.sinks;
 
-    if (!view_is_present(sinks) || (work->partial > 0 && (uint32_t)work->partial % arguments->order.splits))
+    if (!view_is_present(sinks) ||
+        (work->partial > 0 && remainder_by((uint32_t)work->partial, arguments->order.splits)))
         return -INFINITE;
     return *VIEW_AT(const float, sinks, work->span.index, work->head, 0, 0);
 }

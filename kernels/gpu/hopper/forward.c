@@ -109,7 +109,7 @@ KERNEL_INLINE void consumer_finish_scores(struct consumer *consumer, const struc
     if (may_hide && cursor->flags & SEGMENT_HIDES_SOME)
         consumer->visible = visible_of(arguments, segment, cursor->flags, cursor->first);
     if (has_dropout(&arguments->job) && !(may_hide && cursor->flags & SEGMENT_HIDDEN))
-        consumer->keep = keep_draw(&arguments->job, segment, cursor->first);
+        consumer->keep = keep_draw(arguments, segment, cursor->first);
     wgmma_wait(pending);
     wgmma_pin(consumer->scores, STEP);
     ring_release(&consumer->keys);

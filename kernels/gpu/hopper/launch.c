@@ -126,7 +126,7 @@ static void merge_launch(struct gpu_stream *stream, const struct operands *opera
         .rows = schedule->shape->rows,
         .length = pass_resident_length(schedule->pass, &schedule->span),
     };
-    uint64_t tiles = (schedule->work_count - schedule->order.unsplit) / schedule->order.splits;
+    uint64_t tiles = (schedule->work_count - schedule->order.unsplit) / schedule->order.splits.value;
 
     hopper_launch_small(stream, "hopper_merge", "hopper_merge",
                         tiles * arguments.rows * arguments.layout.stats / MERGE_COLUMNS / SMALL_THREADS,
@@ -145,10 +145,14 @@ bool hopper_pass_enqueue(const struct gpu_target *target, struct gpu_stream *str
         .table = mask_table_at(job, operands->table),
         .bwd_stats = operands->bwd_stats,
         .order = schedule.order,
+        .group = divisor_of(job->heads / job->kv_heads),
+        .span = schedule.span,
+        .has_index_tables = hopper_has_index_tables(job),
         .first_work = first,
         .work_count = end - first,
         .counter = schedule.needs_counter ? counter : 0,
         .partials = operands->end,
+        .keep_bits = operands->keep_bits,
         .plain = !(job->features & (FEATURE_SOFTCAP | FEATURE_ALIBI)) && job->scale >= LEAST_PLAIN_SCALE &&
                  job->scale <= GREATEST_PLAIN_SCALE,
     };
@@ -159,7 +163,7 @@ bool hopper_pass_enqueue(const struct gpu_target *target, struct gpu_stream *str
         stream->zero(stream, counter, HOPPER_COUNTER_BYTES);
     encode_maps(stream, &schedule, &arguments);
     pass_launch(stream, operands->variant, &schedule, &arguments);
-    if (ends && schedule.order.splits > 1)
+    if (ends && schedule.order.splits.value > 1)
         merge_launch(stream, operands, &schedule);
     run->cursor[1] = ends ? 0 : end;
     return ends;

@@ -38,7 +38,7 @@ KERNEL void hopper_merge(const struct merge_arguments arguments)
 {
     const struct job *job = &arguments.job;
     const struct partial_layout layout = arguments.layout;
-    uint32_t thread = block_index() * SMALL_THREADS + thread_index(), splits = arguments.order.splits;
+    uint32_t thread = block_index() * SMALL_THREADS + thread_index(), splits = arguments.order.splits.value;
     uint32_t row_threads = (uint32_t)layout.stats / MERGE_COLUMNS, stride = arguments.rows * layout.end;
     uint32_t row = thread / row_threads % arguments.rows, tile = thread / row_threads / arguments.rows;
     int column = (int)(thread % row_threads * MERGE_COLUMNS);

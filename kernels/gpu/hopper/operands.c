@@ -16,6 +16,8 @@
 /* Gathering a cache pays when this many queries read each key. No copy is worth more memory than this. */
 #define LEAST_GATHER_READERS 512
 #define MAX_COPY_BYTES (512 * MIB)
+/* Drawing dropout's bits twice is only a tenth slower, so they are kept only if they are few. */
+#define MAX_KEEP_BYTES (128 * MIB)
 /* These treat a row alike whether it is another query or another head. */
 #define FOLDABLE_FEATURES (FEATURE_WINDOW | FEATURE_SOFTCAP | FEATURE_MASK | FEATURE_BIAS)
 
@@ -251,6 +253,18 @@ static void place_bwd_stats(struct operands *operands)
     operands->cost_ns += read_bytes / HOPPER_BYTES_PER_NS + sink_loads * LOAD_NS;
 }
 
+/* Index tables could change between the passes, and lead the second to bits that the first did not write. */
+static void place_keep_bits(struct operands *operands)
+{
+    const struct job *job = &operands->job;
+    double bytes =
+        (double)job->count * job->heads * keep_tiles(job->seq_q) * keep_tiles(job->seq_k) * KEEP_TILE_BYTES;
+
+    if (job->features & FEATURE_DROPOUT && operands->variant->passes[HOPPER_DKDV].rows > 0 &&
+        !hopper_has_index_tables(job) && bytes <= MAX_KEEP_BYTES)
+        operands->keep_bits = workspace_take(operands, (uint64_t)bytes);
+}
+
 bool hopper_operands_of(const struct gpu_target *target, const struct job *job, uint64_t workspace,
                         struct operands *operands)
 {
@@ -259,8 +273,10 @@ bool hopper_operands_of(const struct gpu_target *target, const struct job *job, 
     fold_heads(&operands->job);
     if (!operands->variant || !suits(&operands->job))
         return false;
-    if (job->kind == JOB_BACKWARD)
+    if (job->kind == JOB_BACKWARD) {
         place_bwd_stats(operands);
+        place_keep_bits(operands);
+    }
     return place_cache(operands) && place_bias(operands) && place_table(target, operands);
 }
 

@@ -13,7 +13,7 @@ struct operands {
     struct job job; /* the caller's, but for the tensors that are copied and the heads that become rows */
     const struct hopper_variant *variant;
     bool gathers, copies_bias;
-    uint64_t table;
+    uint64_t table, keep_bits;
     struct view bwd_stats;
     uint64_t end; /* of all these in the workspace; what follows is each pass's own */
     uint64_t cost_ns;

@@ -13,6 +13,7 @@
  * Of either side's two tensors, the first has K's head dim and the second V's. */
 #pragma once
 
+#include "kernels/gpu/hopper/divisor.h"
 #include "kernels/gpu/mask/table.h"
 #include "kernels/span.h"
 
@@ -159,10 +160,13 @@ KERNEL_INLINE struct pass_layout pass_layout(const struct hopper_variant *varian
  * with a share of its steps. */
 struct work_order {
     uint32_t sequences, heads, head_tiles;
-    uint32_t section_heads;
+    struct divisor section_tiles;
+    struct divisor section_heads, last_section_heads; /* the last section may have fewer */
     uint32_t last_rows_first;
     uint32_t sequences_fastest; /* the sequences share a bias, which then stays in the L2 cache */
-    uint32_t unsplit, splits;
+    struct divisor fastest;     /* how many sequences there are if so, and else how many heads */
+    uint32_t unsplit;
+    struct divisor splits;
 };
 
 struct work_place {
@@ -173,13 +177,17 @@ struct work_place {
 KERNEL_INLINE struct work_place work_place(const struct work_order *order, int rows, uint32_t index)
 {
     int32_t partial = (int32_t)(index - order->unsplit);
-    uint32_t tile = partial < 0 ? index : order->unsplit + (uint32_t)partial / order->splits;
-    uint32_t first_head = tile / (order->section_heads * order->head_tiles) * order->section_heads;
-    uint32_t batch_heads = MIN(order->section_heads, order->sequences * order->heads - first_head);
-    uint32_t within = tile - first_head * order->head_tiles;
-    uint32_t batch_head = first_head + within % batch_heads, rank = within / batch_heads;
-    uint32_t base = order->sequences_fastest ? order->sequences : order->heads;
-    uint32_t fast = batch_head % base, slow = batch_head / base;
+    uint32_t tile = partial < 0 ? index : order->unsplit + quotient_by((uint32_t)partial, order->splits);
+    uint32_t first_head = quotient_by(tile, order->section_tiles) * order->section_heads.value;
+    bool is_last = first_head + order->section_heads.value > order->sequences * order->heads;
+    struct divisor heads = order->section_heads;
+
+    if (is_last)
+        heads = order->last_section_heads;
+
+    uint32_t within = tile - first_head * order->head_tiles, rank = quotient_by(within, heads);
+    uint32_t batch_head = first_head + remainder_by(within, heads);
+    uint32_t fast = remainder_by(batch_head, order->fastest), slow = quotient_by(batch_head, order->fastest);
 
     return (struct work_place){
         .sequence = (int32_t)(order->sequences_fastest ? fast : slow),
@@ -221,6 +229,15 @@ KERNEL_INLINE struct range pass_reach(enum hopper_pass pass, const struct span *
     return pass_keeps_keys(pass) ? span_queries_seeing(span, resident) : span_keys_seen(span, resident);
 }
 
+/* Dropout's bits are kept in tiles of 64 x 64 scores, [sequence][head][query][key]. A tile has a word from
+ * each thread of the warpgroup that drew it. */
+KERNEL_INLINE uint32_t keep_tiles(int64_t length)
+{
+    return DIV_UP((uint32_t)length, WARPGROUP_ROWS);
+}
+
+#define KEEP_TILE_BYTES (WARPGROUP_THREADS * sizeof(uint32_t))
+
 enum pass_map {
     MAP_RESIDENT,                  /* two */
     MAP_STREAM = MAP_RESIDENT + 2, /* two */
@@ -249,10 +266,14 @@ struct pass_arguments {
     struct mask_table table;
     struct view bwd_stats; /* fp32 (batch, head, row), in the workspace */
     struct work_order order;
+    struct divisor group; /* query heads to a KV head */
+    struct span span;     /* of every sequence, if the job has no index tables */
+    uint32_t has_index_tables;
     uint32_t first_work, work_count; /* of this launch */
     uint64_t counter;                /* blocks claim work tiles from it, and leave it zero; 0: round robin */
     uint64_t partials;               /* the splits' results, in the workspace */
-    uint32_t plain; /* no softcap and no ALiBi, and the scale is positive and of ordinary size */
+    uint64_t keep_bits; /* where the dkdv pass leaves dropout's bits for the dq pass; 0: both draw them */
+    uint32_t plain;     /* no softcap and no ALiBi, and the scale is positive and of ordinary size */
 };
 
 /* The small kernels that come before or after a pass. */

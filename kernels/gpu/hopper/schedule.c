@@ -27,7 +27,7 @@ static uint32_t work_steps(const struct schedule *schedule, uint32_t index)
 {
     struct work_place place = work_place(&schedule->order, schedule->shape->rows, index);
 
-    return DIV_UP(row_steps(schedule, place.row), place.partial < 0 ? 1 : schedule->order.splits);
+    return DIV_UP(row_steps(schedule, place.row), place.partial < 0 ? 1 : schedule->order.splits.value);
 }
 
 /* No work tile meets more rows than the whole pass does, nor than its window spans. */
@@ -74,6 +74,13 @@ static uint32_t section_heads(const struct schedule *schedule, const struct job 
     return (uint32_t)ROUND_UP(DIV_UP(batch_heads, sections), sharing);
 }
 
+static void order_set_sections(struct work_order *order, uint32_t heads)
+{
+    order->section_tiles = divisor_of(heads * order->head_tiles);
+    order->section_heads = divisor_of(heads);
+    order->last_section_heads = divisor_of((order->sequences * order->heads - 1) % heads + 1);
+}
+
 /* Splits the work tiles of a last round that is not full, if that saves enough of the round's time. */
 static void split_last_round(struct schedule *schedule, uint32_t processors, uint64_t split_bytes)
 {
@@ -95,7 +102,7 @@ static void split_last_round(struct schedule *schedule, uint32_t processors, uin
     if (splits == 1)
         return;
     schedule->order.unsplit = tiles - last;
-    schedule->order.splits = splits;
+    schedule->order.splits = divisor_of(splits);
     schedule->work_count = tiles - last + last * splits;
     schedule->partial_bytes = last * splits * split_bytes;
     schedule->cost_ns += best_ns;
@@ -130,10 +137,11 @@ struct schedule hopper_schedule_of(const struct gpu_target *target, const struct
     order->last_rows_first =
         row_steps(&schedule, (int32_t)(order->head_tiles - 1) * rows) > row_steps(&schedule, 0);
     order->sequences_fastest = job->bias.batch == 0 && job->bias.head != 0 && job->bias.row != 0;
+    order->fastest = divisor_of(order->sequences_fastest ? order->sequences : order->heads);
     order->unsplit = schedule.work_count = order->sequences * order->heads * order->head_tiles;
-    order->splits = 1;
+    order->splits = divisor_of(1);
     schedule.blocks = MIN(schedule.work_count, target->processors);
-    order->section_heads = even ? 1 : section_heads(&schedule, job);
+    order_set_sections(order, even ? 1 : section_heads(&schedule, job));
 
     if (may_split(&schedule, job, target->processors))
         split_last_round(&schedule, target->processors,
@@ -142,7 +150,7 @@ struct schedule hopper_schedule_of(const struct gpu_target *target, const struct
     schedule.needs_counter = !even && schedule.work_count > schedule.blocks;
     schedule.cost_ns += steps_ns(&schedule, mean_steps(&schedule)) * DIV_UP(order->unsplit, schedule.blocks);
     schedule.least_ns =
-        steps_ns(&schedule, DIV_UP(most_steps(&schedule), order->unsplit ? 1 : order->splits));
+        steps_ns(&schedule, DIV_UP(most_steps(&schedule), order->unsplit ? 1 : order->splits.value));
     return schedule;
 }
 

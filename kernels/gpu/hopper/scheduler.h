@@ -25,44 +25,53 @@ KERNEL_INLINE uint32_t window_flags(const struct span *span, struct range rows, 
 {
     struct range any = pass_reach(PASS, span, rows);
     struct range all = pass_reach(PASS, span, (struct range){rows.end - 1, rows.begin + 1});
+    bool hidden = (rows.end <= rows.begin) | (MAX(first, any.begin) >= MIN(first + STEP, any.end));
+    bool whole = (first >= all.begin) & (first + STEP <= all.end);
 
-    if (rows.end <= rows.begin || MAX(first, any.begin) >= MIN(first + STEP, any.end))
-        return SEGMENT_HIDDEN;
-    return first >= all.begin && first + STEP <= all.end ? 0 : SEGMENT_WINDOWED;
+    return hidden ? SEGMENT_HIDDEN : whole ? 0 : SEGMENT_WINDOWED;
 }
 
-/* The flags of the step that starts at `first`, for the row group that starts at `row`. */
-KERNEL_INLINE uint32_t row_group_flags(const struct pass_arguments *arguments, int32_t head, int32_t row,
-                                       int32_t first)
+/* What the mask table does to the step that starts at `first`, for the row group that starts at `row`. */
+KERNEL_INLINE uint32_t table_flags(const struct pass_arguments *arguments, int32_t head, int32_t row,
+                                   int32_t first)
 {
-    const SHARED struct work_tile *work = &control()->claimed;
-    struct span span = work->span;
-    struct range rows = {row, MIN(row + WARPGROUP_ROWS, pass_resident_length(PASS, &span))};
-    uint32_t flags = window_flags(&span, rows, first), table = 0;
+    uint32_t table = 0;
 
-    if (!has_mask_table(&arguments->job) || flags == SEGMENT_HIDDEN)
-        return flags;
     NO_UNROLL
     for (int tile = 0; tile < STEP_MASK_TILES; tile++)
         table |= mask_table_flags(&arguments->table, &arguments->job,
-                                  step_mask_place(work, head, row, first, tile));
+                                  step_mask_place(&control()->claimed, head, row, first, tile));
     if (!(table & MASK_VISIBLE))
         return SEGMENT_HIDDEN;
-    return flags | (table & MASK_HAS_BITS ? SEGMENT_MASKED : 0) |
+    return (table & MASK_HAS_BITS ? SEGMENT_MASKED : 0) |
            (table & MASK_HAS_BLOCK ? SEGMENT_BLOCK_MASKED : 0) | (table & MASK_HAS_BIAS ? SEGMENT_BIASED : 0);
 }
 
 KERNEL_INLINE uint32_t step_flags(const struct pass_arguments *arguments, int32_t head, int32_t first)
 {
+    const SHARED struct work_tile *work = &control()->claimed;
+    struct span span = work->span;
     uint32_t flags = 0;
 
+    UNROLL
+    for (int group = 0; group < ROW_GROUPS; group++) {
+        int32_t row = work->row + group * WARPGROUP_ROWS;
+        struct range rows = {row, MIN(row + WARPGROUP_ROWS, pass_resident_length(PASS, &span))};
+
+        flags |= window_flags(&span, rows, first) << group * ROW_GROUP_FLAG_BITS;
+    }
     /* Unrolled, this would not fit the producer's few registers. */
     NO_UNROLL
-    for (int group = 0; group < ROW_GROUPS; group++) {
-        uint32_t own =
-            row_group_flags(arguments, head, control()->claimed.row + group * WARPGROUP_ROWS, first);
+    for (int group = 0; has_mask_table(&arguments->job) && group < ROW_GROUPS; group++) {
+        int shift = group * ROW_GROUP_FLAG_BITS;
 
-        flags |= (own & SEGMENT_HIDES_ANY) << group * ROW_GROUP_FLAG_BITS | (own & SEGMENT_BIASED);
+        if (flags >> shift & SEGMENT_HIDDEN)
+            continue;
+
+        uint32_t own = table_flags(arguments, head, work->row + group * WARPGROUP_ROWS, first);
+        if (own == SEGMENT_HIDDEN)
+            flags &= ~(SEGMENT_WINDOWED << shift);
+        flags |= (own & SEGMENT_HIDES_ANY) << shift | (own & SEGMENT_BIASED);
     }
     return flags;
 }
@@ -134,24 +143,24 @@ KERNEL_INLINE struct range claimed_reach(const struct pass_arguments *arguments)
     if (work->partial < 0)
         return reach;
 
-    uint32_t splits = arguments->order.splits;
-    int32_t share = (int32_t)DIV_UP((uint32_t)(reach.end - reach.begin), splits * STEP) * STEP;
-    int32_t begin = reach.begin + (int32_t)((uint32_t)work->partial % splits) * share;
+    struct divisor splits = arguments->order.splits;
+    uint32_t steps = DIV_UP((uint32_t)(reach.end - reach.begin), STEP);
+    int32_t share = (int32_t)quotient_by(steps + splits.value - 1, splits) * STEP;
+    int32_t begin = reach.begin + (int32_t)remainder_by((uint32_t)work->partial, splits) * share;
     return (struct range){begin, MIN(begin + share, reach.end)};
 }
 
 /* A work tile streams every query head of its KV head's group, or the one KV head of its query head. */
-KERNEL_INLINE struct range streamed_heads(const struct job *job, int32_t head)
+KERNEL_INLINE struct range streamed_heads(struct divisor group, int32_t head)
 {
-    uint32_t group = (uint32_t)job->heads / (uint32_t)job->kv_heads;
-    int32_t first = (int32_t)(KEEPS_KEYS ? (uint32_t)head * group : (uint32_t)head / group);
+    int32_t first = (int32_t)(KEEPS_KEYS ? (uint32_t)head * group.value : quotient_by((uint32_t)head, group));
 
-    return (struct range){first, first + (KEEPS_KEYS ? (int32_t)group : 1)};
+    return (struct range){first, first + (KEEPS_KEYS ? (int32_t)group.value : 1)};
 }
 
 KERNEL_INLINE void scheduler_add_claimed(struct scheduler *scheduler, const struct pass_arguments *arguments)
 {
-    struct range heads = streamed_heads(&arguments->job, control()->claimed.head);
+    struct range heads = streamed_heads(arguments->group, control()->claimed.head);
 
     NO_UNROLL
     for (int32_t head = heads.begin; head < heads.end; head++) {
@@ -173,8 +182,11 @@ KERNEL_INLINE bool scheduler_open(const struct pass_arguments *arguments, uint32
 
     if (lane_index() == 0) {
         struct work_place place = work_place(&arguments->order, SHAPE.rows, arguments->first_work + index);
-        struct span span = span_of(&arguments->job, place.sequence);
+        struct span span = arguments->span;
 
+        span.index = place.sequence;
+        if (arguments->has_index_tables)
+            span = span_of(&arguments->job, place.sequence);
         control()->claimed = (struct work_tile){span, place.head, place.row, place.partial};
         has_rows = place.row < pass_resident_length(PASS, &span);
     }
