@@ -270,7 +270,7 @@ END_TEST
 
 START_TEST(slices_change_no_bit)
 {
-    const attnd_op whole = forward_op(ATTND_FP32, (struct sizes){150, 2, 2, 60, 120, 8, 8});
+    const attnd_op whole = forward_op(ATTND_FP32, (struct sizes){150, 2, 2, 60, 120, 7, 7});
     attnd_op sliced = whole;
 
     sliced.out = like(whole.out);
