@@ -28,6 +28,10 @@ msgpack = dependency('msgpack-c', 'msgpack')
 subdir('proto/op')
 subdir('os')
 subdir('proto/wire')
+program_resources = []
+if is_windows
+  subdir('packaging/windows')
+endif
 subdir('client')
 if not get_option('library_only')
   subdir('kernels')
@@ -36,9 +40,11 @@ if not get_option('library_only')
   subdir('daemon')
   subdir('client/direct')
   subdir('client/attnctl')
-  subdir('client/python')
-  subdir('packaging')
-  subdir('systemd')
+  if not is_windows
+    subdir('client/python')
+    subdir('packaging')
+    subdir('systemd')
+  endif
   if get_option('tests').allowed()
     subdir('tests')
   endif

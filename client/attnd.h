@@ -51,7 +51,7 @@ typedef struct attnd_options {
 } attnd_options;
 
 /* Writes the socket that a client uses by default: $ATTND_SOCKET, else attnd/attnd.sock under
- * $XDG_RUNTIME_DIR if there is one, else under /run. */
+ * $XDG_RUNTIME_DIR if there is one, else under /run. On Windows the last two are the user's own pipe. */
 ATTND_API attnd_status attnd_socket_path(char *path, size_t capacity, attnd_error *error);
 
 /* `options` may be NULL. After fork(), a child may only disconnect a client that it inherited, which is safe
@@ -73,9 +73,11 @@ ATTND_API attnd_status attnd_get_limit(attnd_client *client, const char *name, u
 /* Whether the daemon has one of the features in docs/protocol.md, such as "backward". */
 ATTND_API bool attnd_has_feature(attnd_client *client, const char *name);
 
-/* Fetches the report "status" or "trace" as one msgpack map (docs/protocol.md). The caller free()s it. */
+/* Fetches the report "status" or "trace" as one msgpack map (docs/protocol.md). The caller gives it to
+ * attnd_report_free(). On Linux, free() does as well. */
 ATTND_API attnd_status attnd_inspect(attnd_client *client, const char *report, void **msgpack, size_t *bytes,
                                      attnd_error *error);
+ATTND_API void attnd_report_free(void *msgpack);
 
 /* ---- Queues ---- */
 
@@ -99,7 +101,8 @@ ATTND_API attnd_status attnd_queue_sync(attnd_client *client, attnd_queue *queue
 ATTND_API attnd_status attnd_buffer_new(attnd_client *client, uint64_t bytes, attnd_buffer **buffer,
                                         attnd_error *error);
 
-/* Shares a memfd that the caller made and sealed with F_SEAL_SHRINK. The caller keeps `fd`. */
+/* Shares a memfd that the caller made and sealed with F_SEAL_SHRINK. The caller keeps `fd`.
+ * Windows refuses this, attnd_buffer_import() and attnd_poll_fd(). */
 ATTND_API attnd_status attnd_buffer_from_memfd(attnd_client *client, int fd, attnd_buffer **buffer,
                                                attnd_error *error);
 

@@ -24,6 +24,17 @@ client_objects = static_library(
   pic: true,
 )
 
+if is_windows
+  client_library = shared_library(
+    'attnd',
+    link_whole: client_objects,
+    vs_module_defs: custom_target(input: 'lib/attnd.map', output: 'attnd.def', command: [list_exports, '@INPUT@'], capture: true),
+    dependencies: client_dependencies,
+  )
+  libattnd = declare_dependency(link_with: client_library, include_directories: [root, public_headers])
+  subdir_done()
+endif
+
 client_library = shared_library(
   'attnd',
   link_whole: client_objects,

@@ -27,7 +27,7 @@ static bool stderr_is_journal(void)
     return strcmp(stream, expected) == 0;
 }
 
-static void log_write(int priority, char *text)
+static void log_write(enum log_priority priority, char *text)
 {
     for (unsigned char *c = (unsigned char *)text; *c; c++)
         if (*c < ' ' || *c > '~')
@@ -38,7 +38,7 @@ static void log_write(int priority, char *text)
         fprintf(stderr, "attnd: %s\n", text);
 }
 
-void log_line(int priority, const char *format, ...)
+void log_line(enum log_priority priority, const char *format, ...)
 {
     static uint64_t interval_start;
     static unsigned lines;

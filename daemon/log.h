@@ -2,8 +2,12 @@
  * data. Only the main thread logs. */
 #pragma once
 
-#include <syslog.h>
+/* As syslog numbers them. */
+enum log_priority {
+    LOG_ERR = 3,
+    LOG_WARNING = 4,
+    LOG_INFO = 6,
+};
 
-/* `priority` is LOG_ERR, LOG_WARNING or LOG_INFO. Control characters are replaced, and a flood is cut short.
- */
-void log_line(int priority, const char *format, ...) __attribute__((format(printf, 2, 3)));
+/* Control characters are replaced, and a flood is cut short. */
+void log_line(enum log_priority priority, const char *format, ...) __attribute__((format(printf, 2, 3)));

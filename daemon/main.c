@@ -1,22 +1,8 @@
-#include <signal.h>
-#include <sys/resource.h>
-
 #include "daemon/log.h"
 #include "daemon/service.h"
 
 /* A restart would not mend this, and the units know it. */
 #define EXIT_USAGE 2
-
-/* The soft limit is low only for the sake of select(), which nothing here uses. */
-static void raise_descriptor_limit(void)
-{
-    struct rlimit files;
-
-    if (getrlimit(RLIMIT_NOFILE, &files) == 0) {
-        files.rlim_cur = files.rlim_max;
-        setrlimit(RLIMIT_NOFILE, &files);
-    }
-}
 
 int main(int argc, char **argv)
 {
@@ -24,9 +10,7 @@ int main(int argc, char **argv)
     attnd_error error = ATTND_ERROR_INIT;
     int result = EXIT_SUCCESS;
 
-    signal(SIGPIPE, SIG_IGN);
-    signal(SIGHUP, SIG_IGN); /* until the service handles it */
-    raise_descriptor_limit();
+    manager_prepare_process();
     if (options_parse(&service.options, argc, argv, &error) != ATTND_OK) {
         log_line(LOG_ERR, "%s; see attnd --help", error.message);
         result = EXIT_USAGE;

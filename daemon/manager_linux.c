@@ -1,14 +1,40 @@
 #include "daemon/manager.h"
 
 #include <dlfcn.h>
+#include <signal.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/resource.h>
 
 #include "os/clock.h"
 #include "proto/op/error.h"
 
 #define FIRST_HANDED_FD 3
+
+const struct manager_signal manager_signals[MANAGER_SIGNALS] = {
+    {SIGTERM, "SIGTERM", false},
+    {SIGINT, "SIGINT", false},
+    {SIGHUP, "SIGHUP", true},
+};
+
+/* The soft limit is low only for the sake of select(), which nothing here uses. */
+static void raise_descriptor_limit(void)
+{
+    struct rlimit files;
+
+    if (getrlimit(RLIMIT_NOFILE, &files) == 0) {
+        files.rlim_cur = files.rlim_max;
+        setrlimit(RLIMIT_NOFILE, &files);
+    }
+}
+
+void manager_prepare_process(void)
+{
+    signal(SIGPIPE, SIG_IGN);
+    signal(SIGHUP, SIG_IGN); /* until the service handles it */
+    raise_descriptor_limit();
+}
 
 static attnd_status manager_load(struct manager *manager, void *library, attnd_error *error)
 {

@@ -3,10 +3,12 @@ subdir('kv')
 subdir('engine')
 subdir('server')
 
-attnd_dependencies = [server, dependency('inih'), cc.find_library('dl', required: false)]
+attnd_dependencies = [server, is_windows ? cc.find_library('winmm') : dependency('inih')]
 attnd = executable(
   'attnd',
-  files('config.c', 'devices.c', 'main.c', 'manager_linux.c', 'options.c', 'service.c'),
+  files('devices.c', 'main.c', 'options.c', 'service.c'),
+  is_windows ? files('config_windows.c', 'manager_windows.c') : files('config.c', 'manager_linux.c'),
+  program_resources,
   dependencies: attnd_dependencies,
   install: true,
 )

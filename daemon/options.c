@@ -7,6 +7,7 @@
 
 #include "daemon/config.h"
 #include "os/clock.h"
+#include "os/system.h"
 #include "proto/op/error.h"
 
 static const char help[] =
@@ -14,8 +15,8 @@ static const char help[] =
     "\n"
     "Computes fused attention for the other processes on this machine.\n"
     "\n"
-    "  --socket PATH          default: $ATTND_SOCKET, else attnd/attnd.sock under $XDG_RUNTIME_DIR or /run\n"
-    "  --socket-mode OCTAL    who may connect; default 660\n"
+    "  --socket PATH          default: $ATTND_SOCKET, else " OS_SOCKET_DEFAULT_PLACE "\n"
+    "  --socket-mode OCTAL    who may connect; default 660, and on Windows always 600\n"
     "  --device NAME          may be repeated, and may be a PCI address. auto, the default, is every\n"
     "                         supported card, else an integrated GPU, else the CPU; hip or cuda alone\n"
     "                         is every supported GPU\n"
@@ -134,7 +135,7 @@ static void answer_and_exit_if_asked(const char *argument)
 attnd_status options_parse(struct options *options, int argc, char **argv, attnd_error *error)
 {
     *options = (struct options){
-        .socket_mode = 0660,
+        .socket_mode = OS_SOCKET_DEFAULT_MODE,
         .hang_timeout_ns = 60 * NS_PER_S,
         .stop_timeout_ns = 10 * NS_PER_S,
     };

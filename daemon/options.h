@@ -6,7 +6,7 @@
 
 struct options {
     const char *socket; /* NULL: the default */
-    mode_t socket_mode;
+    unsigned socket_mode;
     const char *devices[LIMIT_DEVICES];
     unsigned device_count;
     struct device_options device;

@@ -14,7 +14,8 @@ static void on_stop_signal(uv_signal_t *signal, int number)
 {
     struct service *service = signal->data;
 
-    log_line(LOG_INFO, "stopping on %s", number == SIGTERM ? "SIGTERM" : "SIGINT");
+    (void)number;
+    log_line(LOG_INFO, "stopping on %s", manager_signals[signal - service->signals].name);
     manager_notify(&service->manager, "STOPPING=1");
     server_stop(&service->server);
 }
@@ -47,25 +48,26 @@ static void on_watchdog_due(uv_timer_t *timer)
         manager_notify(&service->manager, "WATCHDOG=1");
 }
 
-static int service_handle_signal(struct service *service, uv_signal_t *signal, int number,
-                                 uv_signal_cb callback)
+static int service_handle_signal(struct service *service, unsigned index)
 {
+    const struct manager_signal *kind = &manager_signals[index];
+    uv_signal_t *signal = &service->signals[index];
     int failure = uv_signal_init(&service->server.loop, signal);
 
     signal->data = service;
-    return failure ? failure : uv_signal_start(signal, callback, number);
+    return failure ? failure
+                   : uv_signal_start(signal, kind->reloads ? on_reload_signal : on_stop_signal, kind->number);
 }
 
 /* The server closes these handles with its own. */
 static attnd_status service_start_handles(struct service *service, attnd_error *error)
 {
     uint64_t ping_ms = DIV_UP(service->manager.watchdog_ns / PINGS_PER_WATCHDOG, NS_PER_MS);
-    int failure;
+    int failure = uv_timer_init(&service->server.loop, &service->watchdog);
 
-    if ((failure = service_handle_signal(service, &service->terminate, SIGTERM, on_stop_signal)) ||
-        (failure = service_handle_signal(service, &service->interrupt, SIGINT, on_stop_signal)) ||
-        (failure = service_handle_signal(service, &service->reload, SIGHUP, on_reload_signal)) ||
-        (failure = uv_timer_init(&service->server.loop, &service->watchdog)))
+    for (unsigned i = 0; i < MANAGER_SIGNALS && !failure; i++)
+        failure = service_handle_signal(service, i);
+    if (failure)
         return error_set(error, ATTND_SYSTEM, "cannot watch for signals: %s", uv_strerror(failure));
     service->watchdog.data = service;
     if (ping_ms > 0)

@@ -13,7 +13,7 @@ struct service {
     struct listener listener;
     struct engine engine;
     struct server server;
-    uv_signal_t terminate, interrupt, reload;
+    uv_signal_t signals[MANAGER_SIGNALS]; /* for manager_signals */
     uv_timer_t watchdog;
 };
 

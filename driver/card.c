@@ -28,7 +28,7 @@ attnd_status card_open(struct card *card, const struct runtime *runtime, const c
     const struct driver *driver = &card->driver;
     unsigned gpus = 0;
 
-    *card = (struct card){.lock = PTHREAD_MUTEX_INITIALIZER};
+    *card = (struct card){.is_wddm = os_gpus_are_wddm(""), .lock = PTHREAD_MUTEX_INITIALIZER};
     TRY(driver_open(&card->driver, runtime, library, &gpus, error));
     if (ordinal >= gpus)
         return error_set(error, ATTND_NOT_FOUND, "there is no %s:%u; the last GPU that %s shows is %s:%u",

@@ -12,6 +12,7 @@ struct card {
     struct driver driver;
     struct chip chip;
     struct context context;
+    bool is_wddm; /* see os_gpus_are_wddm() */
 
     pthread_mutex_t lock; /* over the rest */
     struct loaded_module *modules;

@@ -26,12 +26,14 @@ static const char *why_no_gpu(void)
         return obstacle;
     if (getenv("CUDA_VISIBLE_DEVICES"))
         return "check CUDA_VISIBLE_DEVICES, which hides GPUs";
-    return "see whether nvidia-smi lists the card";
+    return os_cuda_library.no_gpu_advice;
 }
 
+/* Under WDDM no device file shows that the machine has an NVIDIA GPU. */
 static bool misses_gpu(int code)
 {
-    return code != DRIVER_NO_DEVICE && !os_nvidia_obstacle() && !getenv("CUDA_VISIBLE_DEVICES");
+    return code != DRIVER_NO_DEVICE && !os_gpus_are_wddm("") && !os_nvidia_obstacle() &&
+           !getenv("CUDA_VISIBLE_DEVICES");
 }
 
 static attnd_status describe(const struct driver *driver, int ordinal, bool portable, struct chip *chip,
@@ -162,9 +164,7 @@ static int encode_tensor_map(const struct driver *driver, const struct gpu_tenso
 const struct runtime cuda_runtime = {
     .name = "cuda",
     .title = "CUDA",
-    .library = "libcuda.so",
-    .places = (const char *const[]){"libcuda.so.1", NULL},
-    .remedy = "install NVIDIA's driver, release 515 or later",
+    .library = &os_cuda_library,
     .ipc_advice = "it must be of a live allocation on this card",
     .symbols = symbols,
     .oldest_version = CUDA_RELEASE(11, 7), /* the first that reads the kernels' PTX 7.7 */

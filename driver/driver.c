@@ -11,7 +11,7 @@
 /* A second copy in one process would know none of the first one's memory or streams. */
 static struct library *find_loaded(const struct runtime *runtime)
 {
-    return library_find_loaded(runtime->symbols->name, runtime->library);
+    return library_find_loaded(runtime->symbols->name, runtime->library->name);
 }
 
 bool driver_is_loaded(const struct runtime *runtime)
@@ -19,17 +19,19 @@ bool driver_is_loaded(const struct runtime *runtime)
     return find_loaded(runtime) != NULL;
 }
 
-static struct library *open_anywhere(const struct runtime *runtime)
+struct library *driver_find_library(const struct runtime *runtime)
 {
-    const char *root = runtime->root_variable ? process_variable(runtime->root_variable) : NULL;
+    const struct os_gpu_library *installed = runtime->library;
     struct library *library = find_loaded(runtime);
-    char path[FILENAME_MAX];
+    const char *root = installed->root_variable ? process_variable(installed->root_variable) : NULL;
 
-    for (const char *const *place = runtime->places; root && *root && *place && !library; place++) {
-        snprintf(path, sizeof path, "%s/lib/%s", root, *place);
+    for (const char *const *place = installed->places; root && *root && *place && !library; place++) {
+        char path[4096];
+
+        snprintf(path, sizeof path, "%s/%s/%s", root, installed->root_folder, *place);
         library = library_open(path);
     }
-    for (const char *const *place = runtime->places; *place && !library; place++)
+    for (const char *const *place = installed->places; *place && !library; place++)
         library = library_open(*place);
     return library;
 }
@@ -43,7 +45,7 @@ static attnd_status bind_symbols(struct driver *driver, struct library *library,
 
         if (!function && !symbol->optional)
             return error_set(error, ATTND_UNSUPPORTED, "the %s library has no %s; %s", runtime->title,
-                             symbol->name, runtime->remedy);
+                             symbol->name, runtime->library->remedy);
         memcpy((char *)driver + symbol->offset, &function, sizeof function);
     }
     if (!driver->handle_release || !driver->range_reserve || !driver->range_free || !driver->range_map ||
@@ -74,7 +76,7 @@ static attnd_status start(struct driver *driver, unsigned *gpus, attnd_error *er
     TRY(driver_check(driver, driver->get_version(&driver->version), "read its version", error));
     if (driver->version < runtime->oldest_version)
         return error_set(error, ATTND_UNSUPPORTED, "the %s library is too old (version %d); %s",
-                         runtime->title, driver->version, runtime->remedy);
+                         runtime->title, driver->version, runtime->library->remedy);
     *gpus = (unsigned)count;
     return ATTND_OK;
 }
@@ -82,17 +84,18 @@ static attnd_status start(struct driver *driver, unsigned *gpus, attnd_error *er
 attnd_status driver_open(struct driver *driver, const struct runtime *runtime, const char *library,
                          unsigned *gpus, attnd_error *error)
 {
-    if (library && runtime->companion)
-        library_open_beside(library, runtime->companion);
+    if (library && runtime->library->companion)
+        library_open_beside(library, runtime->library->companion);
 
-    struct library *handle = library ? library_open(library) : open_anywhere(runtime);
+    struct library *handle = library ? library_open(library) : driver_find_library(runtime);
 
     *driver = (struct driver){.runtime = runtime};
     if (!handle && library)
         return error_set(error, ATTND_NOT_FOUND, "cannot load the %s library: %s", runtime->title,
                          library_failure());
     if (!handle)
-        return error_set(error, ATTND_NOT_FOUND, "cannot load %s; %s", runtime->library, runtime->remedy);
+        return error_set(error, ATTND_NOT_FOUND, "cannot load %s; %s", runtime->library->name,
+                         runtime->library->remedy);
     TRY(bind_symbols(driver, handle, error));
     return start(driver, gpus, error);
 }

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "kernels/gpu/plan.h"
+#include "os/gpu.h"
 #include "os/handle.h"
 
 enum driver_code {
@@ -150,14 +151,10 @@ struct driver_symbol {
 
 /* What is peculiar to HIP or to CUDA. The functions that return an int return an enum driver_code. */
 struct runtime {
-    const char *name;          /* "hip", as in a device's name */
-    const char *title;         /* "HIP" */
-    const char *library;       /* its file name, without a version */
-    const char *const *places; /* names for library_open(), best first, up to a NULL */
-    const char *root_variable; /* names a folder whose lib/ is tried first; may be NULL */
-    const char *companion;     /* is loaded first if it lies beside a library that was named; may be NULL */
-    const char *ipc_advice;    /* for a handle that does not open */
-    const char *remedy;        /* for a library that is missing or too old */
+    const char *name;  /* "hip", as in a device's name */
+    const char *title; /* "HIP" */
+    const struct os_gpu_library *library;
+    const char *ipc_advice;              /* for a handle that does not open */
     const struct driver_symbol *symbols; /* up to one with no name */
     int oldest_version;
     unsigned bounce_flags;     /* for host memory that both sides see at once */
@@ -208,6 +205,9 @@ attnd_status driver_open(struct driver *driver, const struct runtime *runtime, c
 
 /* Whether this process has loaded the runtime. */
 bool driver_is_loaded(const struct runtime *runtime);
+
+/* The copy that this process has loaded, or else the installed one, or NULL. */
+struct library *driver_find_library(const struct runtime *runtime);
 
 attnd_status driver_attribute(const struct driver *driver, int ordinal, int attribute, int *value,
                               attnd_error *error);

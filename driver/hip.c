@@ -32,7 +32,7 @@ static const char *why_no_gpu(void)
         return obstacle;
     if (hides_gpus())
         return "check HIP_VISIBLE_DEVICES, ROCR_VISIBLE_DEVICES and CUDA_VISIBLE_DEVICES, which hide GPUs";
-    return "see whether rocminfo lists the card";
+    return os_hip_library.no_gpu_advice;
 }
 
 /* During a reset the kernel still lists the card, but /dev/kfd does not open, and HIP reports no device. */
@@ -62,6 +62,11 @@ void hip_tune_environment(void)
     unsigned count = os_amd_gpus("", gpus);
     bool may_have_gfx11 = count == 0;
 
+    /* Before ROCm 7.13, HIP under WSL2 looks for /dev/kfd alone without this. The rest is for that driver. */
+    if (os_gpus_are_wddm("")) {
+        process_default_variable("HSA_ENABLE_DXG_DETECTION", "1");
+        return;
+    }
     while (count-- > 0)
         may_have_gfx11 |= is_gfx11(gpus[count].arch);
     /* A second hardware queue keeps an idle RDNA3 card at full load. The limit is for each priority. */
@@ -214,15 +219,7 @@ static int import_ipc(const struct driver *driver, struct driver_ipc_handle hand
 const struct runtime hip_runtime = {
     .name = "hip",
     .title = "HIP",
-    .library = "libamdhip64.so",
-    .places = (const char *const[]){"libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so.5",
-                                    "/opt/rocm/lib/libamdhip64.so.7", "/opt/rocm/lib/libamdhip64.so.6",
-                                    "/opt/rocm/lib/libamdhip64.so.5", NULL},
-    .root_variable = "ROCM_PATH",
-    .remedy =
-        "install the HIP runtime of ROCm 5, 6 or 7, set ROCM_PATH, or name the library with --hip-library",
-    /* HIP 7 opens it by its soname, and PyTorch's wheels hold it under this name alone. */
-    .companion = "libamd_comgr.so",
+    .library = &os_hip_library,
     .ipc_advice = "it must be of a live allocation on this card; without AMD's DKMS driver, set "
                   "HSA_ENABLE_IPC_MODE_LEGACY=0 for both the client and attnd (ROCm 6.3 or later)",
     .symbols = symbols,

@@ -2,9 +2,9 @@
 card = declare_dependency(
   link_with: static_library(
     'card',
-    files('card.c', 'cuda.c', 'driver.c', 'hip.c', 'stream.c'),
+    files('card.c', 'cuda.c', 'driver.c', 'hip.c', 'stream.c', 'tdr.c', 'zluda.c'),
     dependencies: gpu_kernels,
     pic: true,
   ),
-  dependencies: [gpu_kernels, os, dependency('dl')],
+  dependencies: [gpu_kernels, os],
 )

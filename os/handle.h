@@ -1,5 +1,5 @@
-/* An open object of the system's, such as shared memory or a GPU's allocation: on Linux, a descriptor. None
- * is inherited by a program that this process runs. Any thread. */
+/* An open object of the system's, such as shared memory or a GPU's allocation: a descriptor on Linux, a
+ * HANDLE on Windows. None is inherited by a program that this process runs. Any thread. */
 #pragma once
 
 #include "base/cleanup.h"
@@ -21,6 +21,9 @@ static inline os_handle os_take(os_handle *handle)
 
 /* Leaves OS_NO_HANDLE, for which it does nothing. */
 void os_close(os_handle *handle);
+
+/* For the calls of the public API that take a descriptor. Windows refuses them. The caller keeps it. */
+attnd_status os_handle_of_fd(int fd, os_handle *handle, attnd_error *error);
 
 attnd_status os_duplicate(os_handle handle, os_handle *copy, attnd_error *error);
 

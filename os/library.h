@@ -3,7 +3,8 @@
 
 struct library;
 
-/* `name` is a path, or a file name for the system to search for. NULL on failure. */
+/* `name` is a path, or a file name for the system to search for: on Windows, in System32 alone. NULL on
+ * failure. */
 struct library *library_open(const char *name);
 
 /* Opens the file `name` in the folder that holds `path`. */

@@ -6,9 +6,10 @@
 #include "os/user.h"
 
 struct listener {
-    os_handle fd;
+    os_handle fd;      /* is readable, or signalled, while a client waits */
     os_handle lock_fd; /* held for as long as the path is ours; none if the socket was handed to us */
     struct socket_address address;
+    struct backlog *backlog; /* on Windows, where the kernel keeps none */
 };
 
 /* Replaces a socket that a dead daemon left, and never one that is in use. It makes the directory if need be.
@@ -33,6 +34,6 @@ struct accepted {
 
 attnd_status listener_accept(struct listener *listener, struct accepted *accepted, attnd_error *error);
 
-/* A handle that becomes readable once the process that connected has ended. OS_NO_HANDLE if there is none to
- * be had, as before Linux 5.3. */
+/* A handle that becomes readable, or signalled, once the process that connected has ended. OS_NO_HANDLE if
+ * there is none to be had, as before Linux 5.3. */
 os_handle listener_watch_process(const struct accepted *accepted);

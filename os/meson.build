@@ -1,21 +1,19 @@
+is_windows = host_machine.system() == 'windows'
+os_name = is_windows ? 'windows' : 'linux'
+
+os_modules = ['futex', 'gpu', 'handle', 'library', 'listener', 'memory', 'poller', 'process', 'shm', 'thread', 'user']
 os_dependencies = [proto_op, threads]
-os_library = static_library(
-  'os',
-  files(
-    'linux/futex.c',
-    'linux/gpu.c',
-    'linux/handle.c',
-    'linux/library.c',
-    'linux/listener.c',
-    'linux/memory.c',
-    'linux/poller.c',
-    'linux/process.c',
-    'linux/shm.c',
-    'linux/socket.c',
-    'linux/thread.c',
-    'linux/user.c',
-  ),
-  dependencies: os_dependencies,
-  pic: true,
-)
+if is_windows
+  os_modules += ['address', 'connect', 'pipe', 'sid', 'win32']
+  os_dependencies += [cc.find_library('ntdll'), cc.find_library('synchronization')]
+else
+  os_modules += 'socket'
+  os_dependencies += dependency('dl')
+endif
+
+os_sources = []
+foreach name : os_modules
+  os_sources += files(os_name / name + '.c')
+endforeach
+os_library = static_library('os', os_sources, dependencies: os_dependencies, pic: true)
 os = declare_dependency(link_with: os_library, dependencies: os_dependencies)

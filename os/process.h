@@ -11,7 +11,8 @@ typedef int os_pid;
 os_pid process_id(void);
 const char *process_name(void);
 
-/* NULL if it is not set, or if the process has privileges that whoever started it lacks. */
+/* NULL if it is not set, or if the process has privileges that whoever started it lacks. The value lasts
+ * until the thread's next call. */
 const char *process_variable(const char *name);
 
 /* As pthread_atfork(). It does nothing on a system that has no fork(). */

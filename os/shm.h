@@ -1,4 +1,5 @@
-/* The shared memory behind host buffers, which cannot shrink: on Linux, sealed memfds. Any thread. */
+/* The shared memory behind host buffers, which cannot shrink: sealed memfds on Linux, committed sections on
+ * Windows. Any thread. */
 #pragma once
 
 #include "os/handle.h"

@@ -1,21 +1,18 @@
 /* A connection between a client and the daemon. It carries whole packets, in order, and handles with them. On
- * Linux it is a Unix SOCK_SEQPACKET socket. Any thread, but one at a time receives. */
+ * Linux it is a Unix SOCK_SEQPACKET socket, and on Windows a named pipe. Any thread, but one at a time
+ * receives. */
 #pragma once
 
 #include "os/handle.h"
-
-/* Not an os_handle, because on another system a connection may need more state than a handle. */
-typedef int os_socket;
-
-#define OS_NO_SOCKET (-1)
+#include "os/system.h"
 
 struct socket_address {
-    char path[108];
+    char path[OS_SOCKET_PATH_BYTES];
 };
 
 attnd_status socket_address_init(struct socket_address *address, const char *path, attnd_error *error);
 
-/* Where the socket is unless a flag or an option says otherwise. A client takes the one under
+/* Where the socket is unless a flag or an option says otherwise. On Linux a client takes the one under
  * $XDG_RUNTIME_DIR only if it exists; the daemon, which is to make it, always does. */
 attnd_status socket_default_path(bool must_exist, char *path, size_t capacity, attnd_error *error);
 
@@ -28,6 +25,9 @@ void socket_wait(os_socket socket, uint64_t until_ns);
 /* Ends the connection, though other processes may have inherited the socket. It never blocks. */
 void socket_hang_up(os_socket socket);
 
+/* Frees all of the socket but its handle, for a caller that closes that on another thread. */
+os_handle socket_release(os_socket socket);
+
 /* Leaves OS_NO_SOCKET, for which it does nothing. */
 void socket_close(os_socket *socket);
 
@@ -38,7 +38,7 @@ void socket_close(os_socket *socket);
 struct packet_handles {
     unsigned count;
     os_handle list[PACKET_MAX_HANDLES];
-    bool lost; /* more were sent, but this process could not open them */
+    const char *why_lost; /* not NULL if more were sent, but this process could not open them */
 };
 
 enum packet_result {

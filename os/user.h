@@ -4,7 +4,8 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-/* A number, since reports and settings name a user by it. On Linux it is the uid. */
+/* A number, since reports and settings name a user by it. It is the uid on Linux, and the last part of the
+ * SID on Windows. */
 typedef uint32_t os_user;
 
 #define OS_NO_USER UINT32_MAX

@@ -1,3 +1,12 @@
+check = dependency('check', required: get_option('tests'), disabler: true)
+
+# scripts/windows runs these under Wine.
+if is_windows
+  subdir('op')
+  subdir('windows')
+  subdir_done()
+endif
+
 subdir('standin')
 
 # A test of the op runs as `with-daemon DEVICE TEST` for each of these, and is skipped where the GPU is absent.
@@ -11,7 +20,6 @@ foreach target : standin_targets
   daemon_depends += standin_depends
 endforeach
 
-check = dependency('check', required: get_option('tests'), disabler: true)
 needs_modules = files('needs-modules')
 
 test('includes', find_program('test_includes.py'), suite: 'release')

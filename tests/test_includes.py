@@ -40,8 +40,10 @@ LIBRARIES = {
 }
 MAY_USE_THE_SYSTEM = (
     "os/linux/",
+    "os/windows/",
+    "os/system.h",
+    "daemon/server/watch_",
     "client/attnctl/",
-    "daemon/main.",
     "daemon/service.",
     "daemon/log.",
     "daemon/manager",
@@ -100,7 +102,7 @@ class Includes(unittest.TestCase):
             (source, name)
             for source in SOURCES
             for name in includes(source, "<")
-            + [name for name in includes(source, '"') if name.startswith("os/linux/")]
+            + [name for name in includes(source, '"') if name.startswith(("os/linux/", "os/windows/"))]
             if not re.fullmatch(rf"({PORTABLE})\.h", name)
             and not source.startswith(MAY_USE_THE_SYSTEM + LIBRARIES.get(name.removesuffix(".h"), ()))
         ]

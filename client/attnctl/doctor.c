@@ -48,9 +48,9 @@ static attnd_status doctor_run(int argc, char **argv, attnd_error *error)
     struct check check = {.root = ""};
 
     argp_parse(&flags, argc, argv, 0, NULL, &check);
-    check_amd(&check);
-    check_nvidia(&check);
-    check_environment(&check);
+    check_gpus(&check);
+    check_variables(&check);
+    check_limits(&check);
     check_daemon(&check);
     if (check.problems)
         return error_set(error, ATTND_SYSTEM, "found %u problem%s", check.problems,

@@ -9,6 +9,7 @@
 
 #include "client/attnctl/timeout.h"
 #include "os/clock.h"
+#include "os/system.h"
 
 enum {
     FLAG_SOCKET = 0x100,
@@ -128,8 +129,7 @@ static error_t parse_connection(int key, char *text, struct argp_state *state)
 static const struct argp_option connection_options[] = {
     {"device", FLAG_DEVICE, "NAME", 0, "cpu, hip:N, cuda:N or a PCI address; default: the least loaded", 0},
     {"priority", FLAG_PRIORITY, "bulk|interactive", 0, "Default: bulk", 0},
-    {"socket", FLAG_SOCKET, "PATH", 0,
-     "Default: $ATTND_SOCKET, else attnd/attnd.sock under $XDG_RUNTIME_DIR or /run", 0},
+    {"socket", FLAG_SOCKET, "PATH", 0, "Default: $ATTND_SOCKET, else " OS_SOCKET_DEFAULT_PLACE, 0},
     {"timeout", FLAG_TIMEOUT, "SECONDS", 0,
      "Give up on a daemon that is silent for this long; default: 15; 0: never", 0},
     {0},

@@ -8,6 +8,7 @@
 #include "base/cleanup.h"
 #include "base/macros.h"
 #include "client/attnctl/metadata.h"
+#include "os/system.h"
 #include "proto/op/error.h"
 #include "reference/element.h"
 
@@ -201,12 +202,19 @@ static attnd_status read_metadata(const struct inputs *inputs, const struct stor
     return inputs->results ? ATTND_OK : metadata_check_options(list->metadata, path, &flags->op, error);
 }
 
+static const char *file_name_of(const char *path)
+{
+    for (const char *separator; (separator = strpbrk(path, OS_PATH_SEPARATORS));)
+        path = separator + 1;
+    return path;
+}
+
 /* Returns the path. A .npy file that is given without a name is named by its stem. */
 static const char *split_argument(const char *argument, char *name, size_t capacity)
 {
-    size_t length = strcspn(argument, "=/");
+    size_t length = strcspn(argument, "=" OS_PATH_SEPARATORS);
     bool named = argument[length] == '=' && access(argument, F_OK) != 0;
-    const char *start = named ? argument : basename(argument);
+    const char *start = named ? argument : file_name_of(argument);
 
     snprintf(name, capacity, "%.*s", (int)(named ? length : strcspn(start, ".")), start);
     return named ? argument + length + 1 : argument;

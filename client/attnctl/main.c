@@ -1,13 +1,11 @@
-#include <fcntl.h>
-#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 #include "base/macros.h"
 #include "client/attnctl/command.h"
 #include "client/attnctl/progress.h"
+#include "client/attnctl/terminal.h"
 #include "proto/op/error.h"
 
 static const struct command *const commands[] = {
@@ -30,14 +28,6 @@ static void print_usage(FILE *stream)
           stream);
 }
 
-/* If one were closed, a file or the socket would take its number, and be printed to. */
-static void reserve_standard_descriptors(void)
-{
-    for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; fd++)
-        if (fcntl(fd, F_GETFD) < 0 && open("/dev/null", O_RDONLY) < 0)
-            exit(EXIT_FAILURE);
-}
-
 static int run_command(const struct command *command, int argc, char **argv)
 {
     static char name[32];
@@ -46,8 +36,7 @@ static int run_command(const struct command *command, int argc, char **argv)
     snprintf(name, sizeof name, "attnctl %s", command->name);
     argv[0] = name;
     argp_err_exit_status = EXIT_USAGE;
-    reserve_standard_descriptors();
-    signal(SIGXFSZ, SIG_IGN); /* the write then fails, and is reported */
+    terminal_prepare();
 
     attnd_status status = command->run(argc, argv, &error);
     progress_clear();

@@ -1,22 +1,18 @@
 #include "client/attnctl/measure.h"
 
-#include <fcntl.h>
-#include <signal.h>
-#include <stdatomic.h>
 #include <string.h>
-#include <sys/mman.h>
-#include <sys/prctl.h>
-#include <sys/wait.h>
 
 #include "base/cleanup.h"
+#include "client/attnctl/clients.h"
 #include "client/attnctl/progress.h"
 #include "client/attnctl/samples.h"
 #include "os/clock.h"
+#include "os/thread.h"
 #include "proto/op/error.h"
 
 #define MIN_RUNS 3
 
-/* What one process saw while it repeated the op. */
+/* What one client saw while it repeated the op. */
 struct timing {
     attnd_error error;
     attnd_device device;
@@ -25,9 +21,9 @@ struct timing {
     struct samples round_trips;
 };
 
-/* Shared with the child processes. */
-struct children {
-    atomic_bool abandoned;
+/* Shared with the clients. */
+struct together {
+    const struct measure *measure;
     struct timing timings[];
 };
 
@@ -161,96 +157,49 @@ attnd_status measure_alone(const struct measure *measure, json_t *figures, attnd
     return timings_summarise(timing, 1, figures, error);
 }
 
-static void await_hangup(int fd)
-{
-    char byte;
-
-    while (read(fd, &byte, 1) > 0)
-        continue;
-}
-
-/* A child says that it is ready, and the parent that all may go, by closing its end of a pipe. One that dies
- * does the same, so nobody waits for ever. */
-static attnd_status child_run(const struct measure *measure, struct children *children, struct timing *timing,
-                              int ready, int go)
+static void client_run(void *context, unsigned index)
 {
     CLEANUP(workload_close) struct workload workload = {0};
+    struct together *together = context;
+    struct timing *timing = &together->timings[index];
+    attnd_error *error = &timing->error;
     attnd_prepared *prepared = NULL;
-    attnd_status status = open_prepared(measure, &workload, &prepared, &timing->error);
 
-    if (status != ATTND_OK)
-        children->abandoned = true;
-    close(ready);
-    await_hangup(go);
-    if (children->abandoned)
-        return status;
-    return timing_run(timing, &workload, prepared, measure->duration_ns, NULL, &timing->error);
+    error->size = sizeof *error;
+    error->status = open_prepared(together->measure, &workload, &prepared, error);
+    if (clients_await_others(error->status == ATTND_OK))
+        error->status = timing_run(timing, &workload, prepared, together->measure->duration_ns, NULL, error);
 }
 
-static attnd_status children_start(const struct measure *measure, struct children *children,
-                                   attnd_error *error)
+static attnd_status together_run(struct together *together, json_t *figures, attnd_error *error)
 {
-    int ready[2], go[2];
-    attnd_status status = ATTND_OK;
+    const struct measure *measure = together->measure;
+    const struct timing *timings = together->timings;
+    attnd_status status = clients_start(measure->clients, client_run, together, error);
 
-    if (pipe2(ready, O_CLOEXEC) != 0 || pipe2(go, O_CLOEXEC) != 0)
-        return error_from_errno(error, "cannot make a pipe");
-    for (unsigned i = 0; i < measure->clients && !children->abandoned; i++) {
-        pid_t child = fork();
-
-        if (child < 0) {
-            status = error_from_errno(error, "cannot start client %u", i + 1);
-            children->abandoned = true;
-        } else if (child == 0) {
-            prctl(PR_SET_PDEATHSIG, SIGKILL);
-            close(go[1]);
-            children->timings[i].error.size = sizeof(attnd_error);
-            children->timings[i].error.status =
-                child_run(measure, children, &children->timings[i], ready[1], go[0]);
-            _exit(EXIT_SUCCESS);
-        }
-    }
-    close(ready[1]);
-    await_hangup(ready[0]);
-    close(ready[0]);
-    close(go[0]);
-    close(go[1]);
-    return status;
-}
-
-static attnd_status children_run(const struct measure *measure, struct children *children, json_t *figures,
-                                 attnd_error *error)
-{
-    attnd_status status = children_start(measure, children, error);
-    struct timespec interval = clock_timespec(20 * NS_PER_MS);
-    uint64_t start = clock_ns();
-
-    for (pid_t child; (child = waitpid(-1, NULL, WNOHANG)) >= 0;) {
+    for (uint64_t start = clock_ns(); !clients_have_ended(); thread_sleep(20 * NS_PER_MS))
         progress_show("timing the clients", (double)(clock_ns() - start) / (double)measure->duration_ns);
-        if (child == 0)
-            nanosleep(&interval, NULL);
-    }
     TRY(status);
     for (unsigned i = 0; i < measure->clients; i++)
-        if (children->timings[i].error.status != ATTND_OK)
-            return error_set(error, children->timings[i].error.status, "client %u: %s", i + 1,
-                             children->timings[i].error.message);
+        if (timings[i].error.status != ATTND_OK)
+            return error_set(error, timings[i].error.status, "client %u: %s", i + 1,
+                             timings[i].error.message);
     for (unsigned i = 0; i < measure->clients; i++)
-        if (!children->timings[i].finished)
+        if (!timings[i].finished)
             return error_set(error, ATTND_SYSTEM, "client %u was killed", i + 1);
-    return timings_summarise(children->timings, measure->clients, figures, error);
+    return timings_summarise(timings, measure->clients, figures, error);
 }
 
 attnd_status measure_together(const struct measure *measure, json_t *figures, attnd_error *error)
 {
-    size_t bytes = sizeof(struct children) + measure->clients * sizeof(struct timing);
-    struct children *children =
-        mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    size_t bytes = sizeof(struct together) + measure->clients * sizeof(struct timing);
+    struct together *together = clients_memory_new(bytes);
 
-    if (children == MAP_FAILED)
+    if (!together)
         return error_from_errno(error, "cannot make room for %u clients' times", measure->clients);
+    together->measure = measure;
 
-    attnd_status status = children_run(measure, children, figures, error);
-    munmap(children, bytes);
+    attnd_status status = together_run(together, figures, error);
+    clients_memory_free(together, bytes);
     return status;
 }

@@ -18,5 +18,5 @@ struct measure {
 /* From this process. */
 attnd_status measure_alone(const struct measure *measure, json_t *figures, attnd_error *error);
 
-/* From `clients` child processes at once. */
+/* From `clients` connections at once; see clients.h. */
 attnd_status measure_together(const struct measure *measure, json_t *figures, attnd_error *error);

@@ -1,12 +1,23 @@
 jansson = dependency('jansson')
 
+attnctl_system_sources = files(os_name / 'clients.c', os_name / 'output.c', os_name / 'terminal.c')
+if is_windows
+  gnu_library = declare_dependency(include_directories: 'windows/include')
+  attnctl_system_sources += files('windows/argp.c', 'windows/doctor.c', 'windows/string.c')
+  attnctl_system_dependencies = [card]
+else
+  gnu_library = []
+  attnctl_system_sources += files('linux/doctor_files.c', 'linux/doctor_gpus.c')
+  attnctl_system_dependencies = []
+endif
+
 # Apart from the commands, so that tests and fuzzers can link the readers alone.
 tensor_files_library = static_library(
   'tensor_files',
-  files('files/file.c', 'files/npy.c', 'files/safetensors.c', 'files/stored.c'),
-  dependencies: [jansson, os, reference],
+  files(os_name / 'file.c', 'files/npy.c', 'files/safetensors.c', 'files/stored.c'),
+  dependencies: [gnu_library, jansson, os, reference],
 )
-tensor_files = declare_dependency(link_with: tensor_files_library, dependencies: [jansson, os, reference])
+tensor_files = declare_dependency(link_with: tensor_files_library, dependencies: [gnu_library, jansson, os, reference])
 
 attnctl = executable(
   'attnctl',
@@ -15,8 +26,6 @@ attnctl = executable(
     'doctor.c',
     'doctor/check.c',
     'doctor/environment.c',
-    'doctor/gpus.c',
-    'files/output.c',
     'flags.c',
     'inputs.c',
     'main.c',
@@ -36,7 +45,9 @@ attnctl = executable(
     'trace.c',
     'workload.c',
   ),
-  dependencies: [libattnd, msgpack, tensor_files, cc.find_library('dl', required: false)],
+  attnctl_system_sources,
+  program_resources,
+  dependencies: [libattnd, msgpack, tensor_files, attnctl_system_dependencies],
   install: true,
   # Wherever the tree is put, it finds its library. Under /usr there is no need, and distributions forbid it.
   install_rpath: get_option('prefix') == '/usr' ? '' : '$ORIGIN/..' / get_option('libdir'),

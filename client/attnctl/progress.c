@@ -2,8 +2,8 @@
 
 #include <stdbool.h>
 #include <stdio.h>
-#include <unistd.h>
 
+#include "client/attnctl/terminal.h"
 #include "os/clock.h"
 
 #define FIRST_DELAY (300 * NS_PER_MS)
@@ -20,7 +20,7 @@ void progress_show(const char *activity, double fraction)
 
     if (!line.started) {
         line.started = now;
-        line.due = isatty(STDERR_FILENO) ? now + FIRST_DELAY : CLOCK_NEVER;
+        line.due = terminal_is_behind(stderr) ? now + FIRST_DELAY : CLOCK_NEVER;
     }
     if (now < line.due)
         return;

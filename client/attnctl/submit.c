@@ -1,4 +1,3 @@
-#include <fnmatch.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -34,6 +33,13 @@ enum {
     FLAG_IGNORE_METADATA,
 };
 
+static bool has_extension(const char *path, const char *extension)
+{
+    const char *dot = strrchr(path, '.');
+
+    return dot && strcmp(dot, extension) == 0;
+}
+
 static error_t parse_flag(int key, char *text, struct argp_state *state)
 {
     struct submit *submit = state->input;
@@ -44,7 +50,7 @@ static error_t parse_flag(int key, char *text, struct argp_state *state)
         state->child_inputs[1] = &submit->connection;
         return 0;
     case FLAG_OUTPUT:
-        if (fnmatch("*.np[yz]", text, 0) == 0)
+        if (has_extension(text, ".npy") || has_extension(text, ".npz"))
             argp_error(state, "the results are saved as safetensors; name the file so");
         submit->output_path = text;
         return 0;

@@ -1,14 +1,14 @@
 #include <inttypes.h>
 #include <stdio.h>
-#include <sys/ioctl.h>
-#include <unistd.h>
 
 #include "base/cleanup.h"
 #include "base/macros.h"
 #include "client/attnctl/flags.h"
 #include "client/attnctl/report.h"
+#include "client/attnctl/terminal.h"
 #include "client/attnctl/text.h"
 #include "os/clock.h"
+#include "os/thread.h"
 #include "proto/op/error.h"
 
 #define HOME_AND_CLEAR "\033[H\033[J"
@@ -126,11 +126,9 @@ static void print_client(const struct change *client)
 /* How many clients fit on the screen below `used` lines. */
 static size_t room_for_clients(size_t used)
 {
-    struct winsize screen;
+    const size_t rows = terminal_rows();
 
-    if (ioctl(STDOUT_FILENO, TIOCGWINSZ, &screen) != 0 || screen.ws_row == 0)
-        return SIZE_MAX;
-    return screen.ws_row - MIN(used + 1, screen.ws_row);
+    return rows ? rows - MIN(used + 1, rows) : SIZE_MAX;
 }
 
 static attnd_status print_frame(const json_t *now, const json_t *before, attnd_error *error)
@@ -145,7 +143,7 @@ static attnd_status print_frame(const json_t *now, const json_t *before, attnd_e
         clients[count++] = change_of(client, now, before, "clients", "client");
     qsort(clients, count, sizeof *clients, busiest_first);
 
-    if (isatty(STDOUT_FILENO))
+    if (terminal_is_behind(stdout))
         fputs(HOME_AND_CLEAR, stdout);
     report_for_each (device, now, "devices") {
         struct change change = change_of(device, now, before, "devices", "name");
@@ -162,7 +160,7 @@ static attnd_status print_frame(const json_t *now, const json_t *before, attnd_e
 
 static attnd_status top_run(int argc, char **argv, attnd_error *error)
 {
-    struct top top = {.interval_ns = NS_PER_S, .frames = !isatty(STDOUT_FILENO)};
+    struct top top = {.interval_ns = NS_PER_S, .frames = !terminal_is_behind(stdout)};
     CLEANUP(cleanup_client) attnd_client *client = NULL;
     json_auto_t *now = NULL;
 
@@ -171,9 +169,8 @@ static attnd_status top_run(int argc, char **argv, attnd_error *error)
     TRY(report_fetch(client, "status", &now, error));
     for (int64_t frame = 0; top.frames == 0 || frame < top.frames; frame++) {
         json_auto_t *before = TAKE(now);
-        struct timespec interval = clock_timespec(top.interval_ns);
 
-        nanosleep(&interval, NULL);
+        thread_sleep(top.interval_ns);
         TRY(report_fetch(client, "status", &now, error));
 
         /* A daemon that has restarted counts from zero. */

@@ -161,12 +161,22 @@ static void timeline_add_to_device(struct timeline *timeline, const char *device
         timeline_run(timeline, timeline_reserve(timeline, device, started, ended), op);
 }
 
-static int compare_times(const void *a, const void *b, void *field)
+static int compare_times(const void *a, const void *b, const char *field)
 {
     uint64_t first = report_count(*(const json_t *const *)a, field),
              second = report_count(*(const json_t *const *)b, field);
 
     return (first > second) - (first < second);
+}
+
+static int compare_starts(const void *a, const void *b)
+{
+    return compare_times(a, b, "started_ns");
+}
+
+static int compare_arrivals(const void *a, const void *b)
+{
+    return compare_times(a, b, "arrived_ns");
 }
 
 /* `ops` has room for all that the report has. */
@@ -179,11 +189,11 @@ static void timeline_fill(struct timeline *timeline, const json_t *report, const
 
         report_for_each (op, device, "events")
             ops[count++] = op;
-        qsort_r(ops + first, count - first, sizeof *ops, compare_times, "started_ns");
+        qsort(ops + first, count - first, sizeof *ops, compare_starts);
         for (size_t i = first; i < count; i++)
             timeline_add_to_device(timeline, report_string(device, "name"), ops[i]);
     }
-    qsort_r(ops, count, sizeof *ops, compare_times, "arrived_ns");
+    qsort(ops, count, sizeof *ops, compare_arrivals);
     for (size_t i = 0; i < count; i++)
         timeline_add_to_client(timeline, ops[i]);
 }

@@ -2,10 +2,10 @@
 
 #include <math.h>
 #include <stdlib.h>
-#include <unistd.h>
 
 #include "base/macros.h"
 #include "client/attnctl/spot_check.h"
+#include "os/process.h"
 #include "proto/op/error.h"
 #include "reference/element.h"
 #include "reference/noise.h"
@@ -103,7 +103,7 @@ attnd_status workload_open(struct workload *workload, const attnd_options *conne
                            const struct workload_shape *shape, const attnd_op *options, attnd_error *error)
 {
     attnd_op *op = &workload->op;
-    struct noise noise = {(uint64_t)getpid()};
+    struct noise noise = {(uint64_t)process_id()};
 
     *op = *options;
     op->q = describe(workload, shape, shape->queries, shape->heads);

@@ -6,12 +6,15 @@
 
 #include "base/cleanup.h"
 #include "driver/stream.h"
+#include "driver/tdr.h"
+#include "driver/zluda.h"
 #include "kernels/lower.h"
 #include "proto/op/error.h"
 #include "proto/op/sized.h"
 
 struct attnd_direct {
     struct card card;
+    struct zluda zluda;
 };
 
 /* An op on its way to the card. */
@@ -27,34 +30,53 @@ const char *attnd_direct_version(void)
     return ATTND_VERSION;
 }
 
-static bool parse_device(const char *name, const struct runtime *runtime, unsigned *ordinal)
+static bool parse_device(const char *name, const char *kind, unsigned *ordinal)
 {
-    const size_t length = strlen(runtime->name);
+    const size_t length = strlen(kind);
     char *end = NULL;
 
-    if (strncmp(name, runtime->name, length) != 0)
+    if (strncmp(name, kind, length) != 0)
         return false;
     name += length;
     if (name[0] != ':' || name[1] < '0' || name[1] > '9')
         return name[0] == '\0';
 
-    const unsigned long number = strtoul(name + 1, &end, 10);
+    const unsigned long long number = strtoull(name + 1, &end, 10);
     *ordinal = (unsigned)number;
     return *end == '\0' && number <= INT_MAX;
 }
 
-static attnd_status choose(const attnd_direct_options *options, const struct runtime **runtime,
-                           unsigned *ordinal, attnd_error *error)
-{
-    const char *name = options->device;
+struct choice {
+    const struct runtime *runtime;
+    unsigned ordinal;
+    bool is_zluda; /* the program speaks CUDA, but the runtime is HIP */
+};
 
-    if (name ? parse_device(name, &hip_runtime, ordinal)
-             : options->hip_library || driver_is_loaded(&hip_runtime))
-        *runtime = &hip_runtime;
-    else if (name ? parse_device(name, &cuda_runtime, ordinal) : driver_is_loaded(&cuda_runtime))
-        *runtime = &cuda_runtime;
-    else if (name)
+static attnd_status choose_named(const char *name, struct choice *choice, attnd_error *error)
+{
+    if (parse_device(name, hip_runtime.name, &choice->ordinal)) {
+        choice->runtime = &hip_runtime;
+    } else if (parse_device(name, cuda_runtime.name, &choice->ordinal)) {
+        choice->is_zluda = zluda_provides_cuda(choice->ordinal);
+        choice->runtime = choice->is_zluda ? &hip_runtime : &cuda_runtime;
+    } else if (parse_device(name, "zluda", &choice->ordinal)) {
+        choice->is_zluda = true;
+        choice->runtime = &hip_runtime;
+    } else {
         return error_set(error, ATTND_INVALID, "device: \"%.40s\" is neither hip:N nor cuda:N", name);
+    }
+    return ATTND_OK;
+}
+
+static attnd_status choose(const attnd_direct_options *options, struct choice *choice, attnd_error *error)
+{
+    if (options->device)
+        return choose_named(options->device, choice, error);
+    choice->is_zluda = driver_is_loaded(&cuda_runtime) && zluda_provides_cuda(0);
+    if (choice->is_zluda || options->hip_library || driver_is_loaded(&hip_runtime))
+        choice->runtime = &hip_runtime;
+    else if (driver_is_loaded(&cuda_runtime))
+        choice->runtime = &cuda_runtime;
     else
         return error_set(error, ATTND_NOT_FOUND,
                          "device: this process has loaded neither HIP nor CUDA; name one, as in \"hip:0\"");
@@ -64,20 +86,21 @@ static attnd_status choose(const attnd_direct_options *options, const struct run
 attnd_status attnd_direct_open(const attnd_direct_options *options, attnd_direct **direct, attnd_error *error)
 {
     attnd_direct_options ours = {0};
-    const struct runtime *runtime = NULL;
-    unsigned ordinal = 0;
+    struct choice choice = {0};
 
     *direct = NULL;
     if (options)
         TRY(sized_read("options", &ours, sizeof ours, options,
                        SIZE_THROUGH(attnd_direct_options, hip_library), error));
-    TRY(choose(&ours, &runtime, &ordinal, error));
+    TRY(choose(&ours, &choice, error));
 
-    AUTO_FREE attnd_direct *made = malloc(sizeof *made);
+    AUTO_FREE attnd_direct *made = calloc(1, sizeof *made);
     if (!made)
         return error_no_memory(error);
-    TRY(card_open(&made->card, runtime, runtime == &hip_runtime ? ours.hip_library : NULL, ordinal,
-                  ours.portable, error));
+    TRY(card_open(&made->card, choice.runtime, choice.runtime == &hip_runtime ? ours.hip_library : NULL,
+                  choice.ordinal, ours.portable, error));
+    if (choice.is_zluda)
+        zluda_init(&made->zluda);
     *direct = TAKE(made);
     return ATTND_OK;
 }
@@ -124,7 +147,8 @@ static attnd_status plan_call(const attnd_direct *direct, const attnd_op *op, st
     if (shape.is_empty)
         return ATTND_OK;
     lower_op(&call->op, &shape, &call->job, call->extents, NULL);
-    return gpu_plan_job(&direct->card.chip.target, &call->job, &call->plan, error);
+    TRY(gpu_plan_job(&direct->card.chip.target, &call->job, &call->plan, error));
+    return direct->card.is_wddm ? tdr_check_plan(&call->plan, TDR_TILE_MS, error) : ATTND_OK;
 }
 
 attnd_status attnd_direct_plan(attnd_direct *direct, const attnd_op *op, uint64_t *workspace_bytes,
@@ -167,10 +191,13 @@ attnd_status attnd_direct_launch(attnd_direct *direct, const attnd_op *op, void 
         return ATTND_OK;
 
     struct gpu_run run = {.job = &call.job, .plan = &call.plan, .workspace = (uintptr_t)workspace};
+    const uint64_t budget_ns = direct->card.is_wddm ? TDR_BUDGET_NS : UINT64_MAX;
+
+    TRY(zluda_unwrap_stream(&direct->zluda, &stream, error));
     TRY(card_enter(&direct->card, &previous, error));
     stream_init(&callers, &direct->card, stream, error);
     while (!run.done && callers.status == ATTND_OK)
-        gpu_enqueue(&direct->card.chip.target, &callers.base, &run, 1, UINT64_MAX);
+        gpu_enqueue(&direct->card.chip.target, &callers.base, &run, 1, budget_ns);
     card_leave(&direct->card, &previous);
     return callers.status;
 }

@@ -92,10 +92,12 @@ attnd_status attnd_buffer_new(attnd_client *client, uint64_t bytes, attnd_buffer
 attnd_status attnd_buffer_from_memfd(attnd_client *client, int fd, attnd_buffer **buffer, attnd_error *error)
 {
     AUTO_CLOSE os_handle own = OS_NO_HANDLE;
+    os_handle given;
     uint64_t bytes;
 
-    TRY(shm_check(fd, &bytes, error));
-    TRY(os_duplicate(fd, &own, error));
+    TRY(os_handle_of_fd(fd, &given, error));
+    TRY(shm_check(given, &bytes, error));
+    TRY(os_duplicate(given, &own, error));
     return buffer_share(client, &own, bytes, buffer, error);
 }
 
@@ -114,6 +116,7 @@ attnd_status attnd_buffer_import(attnd_client *client, const attnd_import *impor
                                  attnd_error *error)
 {
     struct arguments arguments = {0};
+    os_handle memory = OS_NO_HANDLE;
     attnd_import own;
 
     TRY(sized_read("import", &own, sizeof own, import, SIZE_THROUGH(attnd_import, pci_address), error));
@@ -123,9 +126,11 @@ attnd_status attnd_buffer_import(attnd_client *client, const attnd_import *impor
     arguments.has_ipc_handle = own.ipc_handle;
     if (own.ipc_handle)
         memcpy(arguments.ipc_handle, own.ipc_handle, sizeof arguments.ipc_handle);
+    else
+        TRY(os_handle_of_fd(own.fd, &memory, error));
 
     CLEANUP(buffer_cleanup) struct buffer *made = buffer_new(BUFFER_IMPORTED, own.bytes);
-    struct outgoing outgoing = {VERB_BUFFER_IMPORT, &arguments, .memory = own.ipc_handle ? NULL : &own.fd};
+    struct outgoing outgoing = {VERB_BUFFER_IMPORT, &arguments, .memory = own.ipc_handle ? NULL : &memory};
     return buffer_create(client, &made, &outgoing, buffer, error);
 }
 

@@ -69,3 +69,9 @@ attnd_status attnd_inspect(attnd_client *client, const char *report, void **msgp
     attnd_disconnect(reader);
     return status;
 }
+
+/* On Windows the caller's C runtime may have a heap of its own. */
+void attnd_report_free(void *msgpack)
+{
+    free(msgpack);
+}

@@ -98,8 +98,8 @@ static attnd_status call_take_fd(struct call *call, struct packet_handles *fds, 
 {
     unsigned most = call->verb == VERB_BUFFER_SHARE || call->verb == VERB_BUFFER_IMPORT;
 
-    if (fds->lost)
-        return error_set(error, ATTND_SYSTEM, "fd: the daemon has no room for more descriptors; try again");
+    if (fds->why_lost)
+        return error_set(error, ATTND_SYSTEM, "fd: %s", fds->why_lost);
     if (fds->count > most)
         return error_set(error, ATTND_PROTOCOL, "fd: %s takes %s, but %u came with it",
                          verb_names[call->verb], most ? "one descriptor" : "no descriptor", fds->count);

@@ -1,4 +1,4 @@
-libuv = dependency('libuv')
+libuv = dependency(is_windows ? 'libuv-static' : 'libuv')
 
 server_library = static_library(
   'server',
@@ -16,6 +16,7 @@ server_library = static_library(
     'verbs_buffer.c',
     'verbs_op.c',
     'verbs_sequence.c',
+    'watch_@0@.c'.format(os_name),
   ),
   dependencies: [engine, libuv, proto],
 )

@@ -25,7 +25,7 @@ static void send_failure(struct server *server, os_socket fd, uint32_t id, const
 static void hang_up(struct user *user, os_socket fd)
 {
     socket_hang_up(fd);
-    closer_close(user->socket_closer, fd);
+    closer_close(user->socket_closer, socket_release(fd));
 }
 
 static void peer_drop(struct peer *peer, const attnd_error *error)
@@ -112,11 +112,11 @@ static void peer_send_replies(struct peer *peer)
     }
 }
 
-static void on_peer_event(uv_poll_t *poll, int status, int events)
+static void on_peer_event(struct watch *watch, int events)
 {
-    struct peer *peer = CONTAINER_OF(poll, struct peer, poll);
+    struct peer *peer = CONTAINER_OF(watch, struct peer, watch);
 
-    if (status < 0 || events & UV_DISCONNECT)
+    if (events & UV_DISCONNECT)
         peer_close(peer);
     else if (events & UV_WRITABLE)
         peer_send_replies(peer);
@@ -151,7 +151,7 @@ void peer_update(struct peer *peer)
     /* A peer that does not read its replies is not read from either. */
     int events = UV_DISCONNECT | (has_replies ? UV_WRITABLE : is_stopping || peer->awaited ? 0 : UV_READABLE);
     if (events != peer->events)
-        uv_poll_start(&peer->poll, events, on_peer_event);
+        watch_set(&peer->watch, events);
     peer->events = events;
 }
 
@@ -210,10 +210,9 @@ static void on_watcher_closed(uv_handle_t *watcher)
 }
 
 /* One that was never opened has no data. */
-static void close_watcher(void *watcher)
+static bool is_open(const void *watcher)
 {
-    if (((uv_handle_t *)watcher)->data)
-        uv_close(watcher, on_watcher_closed);
+    return ((const uv_handle_t *)watcher)->data != NULL;
 }
 
 static void peer_own_watcher(struct peer *peer, void *watcher)
@@ -227,9 +226,11 @@ void peer_close(struct peer *peer)
     if (peer->is_closed)
         return;
     peer->is_closed = true;
-    close_watcher(&peer->poll);
-    close_watcher(&peer->hello_timer);
-    close_watcher(&peer->process_poll);
+    watch_close(&peer->watch, on_watcher_closed);
+    if (is_open(&peer->process_watch))
+        watch_close(&peer->process_watch, on_watcher_closed);
+    if (is_open(&peer->hello_timer))
+        uv_close((uv_handle_t *)&peer->hello_timer, on_watcher_closed);
     os_close(&peer->process);
     hang_up(peer->user, peer->fd);
 
@@ -292,10 +293,10 @@ static void on_hello_timeout(uv_timer_t *timer)
     }
 }
 
-static void on_process_ended(uv_poll_t *poll, int status, int events)
+static void on_process_ended(struct watch *watch, int events)
 {
-    (void)status, (void)events;
-    peer_close(poll->data);
+    (void)events;
+    peer_close(watch->handle.data);
 }
 
 /* If the process cannot be watched, only the socket shows its end. */
@@ -303,10 +304,10 @@ static void peer_watch_process(struct peer *peer, const struct accepted *accepte
 {
     peer->process = listener_watch_process(accepted);
     if (peer->process == OS_NO_HANDLE ||
-        uv_poll_init(&peer->server->loop, &peer->process_poll, peer->process) != 0)
+        watch_open_handle(&peer->process_watch, &peer->server->loop, peer->process, on_process_ended) != 0)
         return;
-    peer_own_watcher(peer, &peer->process_poll);
-    uv_poll_start(&peer->process_poll, UV_READABLE, on_process_ended);
+    peer_own_watcher(peer, &peer->process_watch);
+    watch_set(&peer->process_watch, UV_READABLE);
 }
 
 static attnd_status peer_start(struct peer *peer, const struct accepted *accepted, attnd_error *error)
@@ -317,12 +318,12 @@ static attnd_status peer_start(struct peer *peer, const struct accepted *accepte
     if (is_past_quota)
         TRY(charge_add(&peer->connection, &peer->user->report_reserve, RESOURCE_CONNECTIONS, 1, NULL));
 
-    int failure = uv_poll_init(&peer->server->loop, &peer->poll, peer->fd);
+    int failure = watch_open_socket(&peer->watch, &peer->server->loop, peer->fd, on_peer_event);
     if (failure) {
         charge_repay(&peer->connection);
         return error_set(error, ATTND_SYSTEM, "cannot watch a connection: %s", uv_strerror(failure));
     }
-    peer_own_watcher(peer, &peer->poll);
+    peer_own_watcher(peer, &peer->watch);
     peer_watch_process(peer, accepted);
     if (is_past_quota && uv_timer_init(&peer->server->loop, &peer->hello_timer) == 0) {
         peer_own_watcher(peer, &peer->hello_timer);

@@ -20,10 +20,10 @@ struct peer {
     uv_timer_t hello_timer; /* if it came past the quota: how long it has to say that it is for reports */
 
     os_socket fd;
-    uv_poll_t poll;
-    int events;        /* that the poll waits for */
+    struct watch watch;
+    int events;        /* that the watch waits for */
     os_handle process; /* whose end closes the connection, though a forked child may hold the socket */
-    uv_poll_t process_poll;
+    struct watch process_watch;
     unsigned open_watchers; /* libuv's handles, which it closes on a later turn of the loop */
     bool is_closed;
 

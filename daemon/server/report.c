@@ -2,6 +2,7 @@
 
 #include "base/cleanup.h"
 #include "daemon/engine/buffer.h"
+#include "driver/tdr.h"
 #include "os/clock.h"
 #include "proto/op/error.h"
 
@@ -21,14 +22,15 @@ static void put_device(struct wire_writer *writer, const struct worker *worker, 
     codec_put(writer, &device_fields, VERB_HELLO, &device, more);
 }
 
-static void put_features(struct wire_writer *writer, const struct engine *engine)
+static void put_features(struct wire_writer *writer, const struct server *server)
 {
+    const struct engine *engine = server->engine;
     static const char *const features[] = {"forward", "backward",  "merge",   "dropout_mask", "append",
                                            "copy",    "sequences", "prepare", "inspect"};
     bool imports = false;
 
     for (unsigned i = 0; i < engine->worker_count; i++)
-        imports |= engine->workers[i]->device->ops->import != NULL;
+        imports |= !server->is_wddm && engine->workers[i]->device->ops->import != NULL;
     wire_put_array(writer, ARRAY_SIZE(features) + imports);
     for (size_t i = 0; i < ARRAY_SIZE(features); i++)
         wire_put_string(writer, features[i]);
@@ -36,9 +38,10 @@ static void put_features(struct wire_writer *writer, const struct engine *engine
         wire_put_string(writer, "import");
 }
 
-static void put_limits(struct wire_writer *writer, const struct account *account, unsigned device)
+static void put_limits(struct wire_writer *writer, const struct peer *peer, unsigned device)
 {
-    static const struct {
+    const struct account *account = peer->user->account;
+    const struct {
         const char *name;
         uint64_t value;
     } fixed[] = {
@@ -54,7 +57,7 @@ static void put_limits(struct wire_writer *writer, const struct account *account
         {"kv_heads", LIMIT_KV_HEADS},
         {"table_entries", LIMIT_TABLE_ENTRIES},
         {"devices", LIMIT_DEVICES},
-        {"gpu_tile_ms", LIMIT_GPU_TILE_MS},
+        {"gpu_tile_ms", tdr_tile_limit_ms(peer->server->is_wddm)},
         {"gpu_tiles", LIMIT_GPU_TILES},
     };
 
@@ -83,9 +86,9 @@ void report_hello(struct wire_writer *writer, const struct peer *peer, const str
     for (unsigned i = 0; i < engine->worker_count; i++)
         put_device(writer, engine->workers[i], 0);
     wire_put_string(writer, "features");
-    put_features(writer, engine);
+    put_features(writer, peer->server);
     wire_put_string(writer, "limits");
-    put_limits(writer, peer->user->account, results->device);
+    put_limits(writer, peer, results->device);
 }
 
 static void put_usage(struct wire_writer *writer, const struct usage *usage)

@@ -4,6 +4,7 @@
 #include "daemon/server/peer.h"
 #include "daemon/server/verbs.h"
 #include "os/clock.h"
+#include "os/gpu.h"
 #include "proto/op/error.h"
 
 #define ACCEPT_PAUSE_MS 100
@@ -99,11 +100,9 @@ static struct user *server_user(struct server *server, os_user uid)
     return user;
 }
 
-static void on_connection(uv_poll_t *poll, int status, int events);
-
 static void on_accept_pause_over(uv_timer_t *timer)
 {
-    uv_poll_start(&server_of(timer)->accepting, UV_READABLE, on_connection);
+    watch_set(&server_of(timer)->accepting, UV_READABLE);
 }
 
 static void server_admit(struct server *server, struct accepted *accepted)
@@ -119,16 +118,16 @@ static void server_admit(struct server *server, struct accepted *accepted)
         uv_timer_start(&server->health_check, on_health_check, interval_ms, interval_ms);
 }
 
-static void on_connection(uv_poll_t *poll, int status, int events)
+static void on_connection(struct watch *watch, int events)
 {
-    struct server *server = server_of(poll);
+    struct server *server = server_of(watch);
     attnd_error error = ATTND_ERROR_INIT;
     struct accepted accepted;
 
-    (void)status, (void)events;
+    (void)events;
     if (listener_accept(server->listener, &accepted, &error) != ATTND_OK) {
         log_line(LOG_WARNING, "%s", error.message);
-        uv_poll_stop(poll);
+        watch_set(watch, 0);
         uv_timer_start(&server->accept_pause, on_accept_pause_over, ACCEPT_PAUSE_MS, 0);
     } else if (accepted.fd != OS_NO_SOCKET) {
         server_admit(server, &accepted);
@@ -145,7 +144,7 @@ static void server_stop_listening(struct server *server)
     if (server->listener->fd == OS_NO_HANDLE)
         return;
     uv_timer_stop(&server->accept_pause);
-    uv_close((uv_handle_t *)&server->accepting, NULL);
+    watch_close(&server->accepting, NULL);
     if (listener_shut(server->listener))
         while (listener_accept(server->listener, &accepted, NULL) == ATTND_OK && accepted.fd != OS_NO_SOCKET)
             server_admit(server, &accepted);
@@ -217,10 +216,11 @@ static int server_start_handles(struct server *server)
         (failure = uv_timer_init(loop, &server->stop_timer)) ||
         (failure = uv_timer_init(loop, &server->idle_timer)) ||
         (failure = uv_async_init(loop, &server->tasks_finished, on_tasks_finished)) ||
-        (failure = uv_poll_init(loop, &server->accepting, server->listener->fd)))
+        (failure = watch_open_handle(&server->accepting, loop, server->listener->fd, on_connection)))
         return failure;
     loop->data = server;
-    return uv_poll_start(&server->accepting, UV_READABLE, on_connection);
+    watch_set(&server->accepting, UV_READABLE);
+    return 0;
 }
 
 attnd_status server_init(struct server *server, attnd_error *error)
@@ -229,6 +229,7 @@ attnd_status server_init(struct server *server, attnd_error *error)
     list_init(&server->peers);
     report_reserve_init(&server->report_reserve, NULL);
     server->started_ns = clock_ns();
+    server->is_wddm = os_gpus_are_wddm("");
     server->resolver.find = peer_resolve;
     server->engine->finished.notify = notify_server;
     server->engine->finished.context = server;

@@ -6,6 +6,7 @@
 
 #include "daemon/engine/engine.h"
 #include "daemon/server/policy.h"
+#include "daemon/server/watch.h"
 #include "os/listener.h"
 #include "proto/wire/codec.h"
 
@@ -19,9 +20,10 @@ struct server {
     uint64_t idle_timeout_ns; /* how long it stays without a client; 0: for ever */
     uint64_t started_ns;
     bool is_stopping;
+    bool is_wddm; /* see os_gpus_are_wddm() */
 
     uv_loop_t loop;
-    uv_poll_t accepting;
+    struct watch accepting;
     uv_timer_t accept_pause, health_check, stop_timer, idle_timer;
     uv_async_t tasks_finished;
 

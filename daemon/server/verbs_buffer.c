@@ -68,6 +68,11 @@ attnd_status verb_buffer_import(struct call *call, attnd_error *error)
     struct worker *worker;
     struct buffer *buffer;
 
+    if (call->peer->server->is_wddm)
+        return error_set(
+            error, ATTND_UNSUPPORTED,
+            "buffer_import: the daemon cannot use another process's GPU memory on Windows or WSL2; "
+            "use direct mode, or host tensors");
     if ((call->fd != OS_NO_HANDLE) == arguments->has_ipc_handle)
         return error_set(error, ATTND_INVALID, "ipc_handle: give either it or a descriptor");
     if (arguments->has_ipc_handle && !atomic_load(&account->is_trusted))

@@ -2,18 +2,17 @@
 
 #include <string.h>
 
+#include "os/system.h"
+
 #define ELF_FLAGS_OFFSET 48
 #define TARGET_PREFIX "amdhsa--"
 
+#define LABEL(symbol) ".globl " symbol "\n" OS_ASM_HIDE(symbol) symbol ":\n"
+
 /* The assembler reads the files, which is far quicker than compiling them as arrays. */
-#define MODULE(number, arch, name, path)                          \
-    __asm__(".pushsection .rodata\n"                              \
-            ".balign 64\n"                                        \
-            ".globl gpu_code_" #number ", gpu_end_" #number "\n"  \
-            ".hidden gpu_code_" #number ", gpu_end_" #number "\n" \
-            "gpu_code_" #number ": .incbin \"" path "\"\n"        \
-            "gpu_end_" #number ": .byte 0\n"                      \
-            ".popsection");                                       \
+#define MODULE(number, arch, name, path)                                                                     \
+    __asm__(OS_ASM_BEGIN_CONSTANTS ".balign 64\n" LABEL("gpu_code_" #number) ".incbin \"" path "\"\n" LABEL( \
+        "gpu_end_" #number) ".byte 0\n" OS_ASM_END_CONSTANTS);                                               \
     extern const char gpu_code_##number[], gpu_end_##number[];
 #include "kernels/gpu/embed/embedded.h"
 #undef MODULE

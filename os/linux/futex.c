@@ -2,6 +2,7 @@
 
 #include <limits.h>
 #include <linux/futex.h>
+#include <stdatomic.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -17,14 +18,17 @@ void futex_wake_all(_Atomic uint32_t *word)
     syscall(SYS_futex, word, FUTEX_WAKE_PRIVATE, INT_MAX, NULL, NULL, 0);
 }
 
-void futex_wait_shared(_Atomic uint32_t *word, uint32_t stale, uint64_t timeout_ns)
+void futex_wait_shared(_Atomic uint32_t *word, uint32_t stale, _Atomic uint32_t *sleeper, uint64_t timeout_ns)
 {
     struct timespec timeout = clock_timespec(timeout_ns);
 
+    atomic_store(sleeper, 1);
     syscall(SYS_futex, word, FUTEX_WAIT, stale, &timeout, NULL, 0);
+    atomic_store(sleeper, 0);
 }
 
-void futex_wake_shared(_Atomic uint32_t *word)
+void futex_wake_shared(_Atomic uint32_t *word, const _Atomic uint32_t *sleeper)
 {
-    syscall(SYS_futex, word, FUTEX_WAKE, 1, NULL, NULL, 0);
+    if (atomic_load(sleeper))
+        syscall(SYS_futex, word, FUTEX_WAKE, 1, NULL, NULL, 0);
 }

@@ -9,12 +9,52 @@
 #include <string.h>
 #include <unistd.h>
 
-const char *os_amd_obstacle(const char *root)
+const struct os_gpu_library os_hip_library = {
+    .name = "libamdhip64.so",
+    .places = (const char *const[]){"libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so.5",
+                                    "/opt/rocm/lib/libamdhip64.so.7", "/opt/rocm/lib/libamdhip64.so.6",
+                                    "/opt/rocm/lib/libamdhip64.so.5", NULL},
+    .root_variable = "ROCM_PATH",
+    .root_folder = "lib",
+    /* HIP 7 opens it by its soname, and PyTorch's wheels hold it under this name alone. */
+    .companion = "libamd_comgr.so",
+    .remedy =
+        "install the HIP runtime of ROCm 5, 6 or 7, set ROCM_PATH, or name the library with --hip-library",
+    .no_gpu_advice = "see whether rocminfo lists the card",
+};
+
+const struct os_gpu_library os_cuda_library = {
+    .name = "libcuda.so",
+    .places = (const char *const[]){"libcuda.so.1", NULL},
+    .remedy = "install NVIDIA's driver, release 515 or later",
+    .no_gpu_advice = "see whether nvidia-smi lists the card",
+};
+
+static bool can_access(const char *root, const char *device, int mode)
 {
     char path[PATH_MAX];
 
-    snprintf(path, sizeof path, "%s/dev/kfd", root);
-    if (access(path, R_OK | W_OK) == 0)
+    snprintf(path, sizeof path, "%s%s", root, device);
+    return access(path, mode) == 0;
+}
+
+bool os_gpus_are_wddm(const char *root)
+{
+    return can_access(root, "/dev/dxg", F_OK);
+}
+
+/* WSL2 has this one device for every vendor's GPUs. */
+static const char *wsl_obstacle(const char *root)
+{
+    return can_access(root, "/dev/dxg", R_OK | W_OK) ? NULL
+                                                     : "this user may not open /dev/dxg; see attnctl doctor";
+}
+
+const char *os_amd_obstacle(const char *root)
+{
+    if (os_gpus_are_wddm(root))
+        return wsl_obstacle(root);
+    if (can_access(root, "/dev/kfd", R_OK | W_OK))
         return NULL;
     return errno == ENOENT
                ? "there is no /dev/kfd; load the amdgpu driver, or in a container pass /dev/kfd and /dev/dri"
@@ -23,7 +63,9 @@ const char *os_amd_obstacle(const char *root)
 
 const char *os_nvidia_obstacle(void)
 {
-    if (access("/dev/nvidiactl", R_OK | W_OK) == 0)
+    if (os_gpus_are_wddm(""))
+        return wsl_obstacle("");
+    if (can_access("", "/dev/nvidiactl", R_OK | W_OK))
         return NULL;
     return "this process cannot open /dev/nvidiactl; load the nvidia driver, or in a container pass the GPU";
 }

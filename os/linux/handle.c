@@ -12,6 +12,13 @@ void os_close(os_handle *handle)
         close(os_take(handle));
 }
 
+attnd_status os_handle_of_fd(int fd, os_handle *handle, attnd_error *error)
+{
+    (void)error;
+    *handle = fd;
+    return ATTND_OK;
+}
+
 attnd_status os_duplicate(os_handle handle, os_handle *copy, attnd_error *error)
 {
     *copy = fcntl(handle, F_DUPFD_CLOEXEC, 0);

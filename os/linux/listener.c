@@ -86,7 +86,7 @@ attnd_status listener_open(struct listener *listener, const char *path, unsigned
     if (fd < 0 || bind(fd, (const struct sockaddr *)&address, sizeof address) < 0 || chmod(path, mode) < 0 ||
         listen(fd, SOMAXCONN) < 0)
         return error_from_errno(error, "cannot listen on %s", path);
-    *listener = (struct listener){os_take(&fd), os_take(&lock_fd), own};
+    *listener = (struct listener){.fd = os_take(&fd), .lock_fd = os_take(&lock_fd), .address = own};
     return ATTND_OK;
 }
 

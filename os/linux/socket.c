@@ -41,7 +41,8 @@ enum packet_result packet_send(os_socket socket, const void *data, size_t length
 
 static void take_handles(struct msghdr *message, struct packet_handles *handles)
 {
-    handles->lost = message->msg_flags & MSG_CTRUNC;
+    if (message->msg_flags & MSG_CTRUNC)
+        handles->why_lost = "the daemon has no room for more descriptors; try again";
     for (struct cmsghdr *part = CMSG_FIRSTHDR(message); part; part = CMSG_NXTHDR(message, part)) {
         if (part->cmsg_level != SOL_SOCKET || part->cmsg_type != SCM_RIGHTS)
             continue;
@@ -68,7 +69,7 @@ enum packet_result packet_receive(os_socket socket, void *data, size_t capacity,
 
     if (handles) {
         handles->count = 0;
-        handles->lost = false;
+        handles->why_lost = NULL;
         message.msg_control = control;
         message.msg_controllen = CMSG_LEN(sizeof handles->list);
     }
@@ -165,6 +166,11 @@ void socket_wait(os_socket socket, uint64_t until_ns)
 void socket_hang_up(os_socket socket)
 {
     shutdown(socket, SHUT_RDWR);
+}
+
+os_handle socket_release(os_socket socket)
+{
+    return socket;
 }
 
 void socket_close(os_socket *socket)

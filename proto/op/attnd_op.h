@@ -10,7 +10,7 @@
 #include <stdint.h>
 
 /* Marks the functions that the libraries export. */
-#ifdef __GNUC__
+#if defined(__GNUC__) && !defined(_WIN32)
 #define ATTND_API __attribute__((visibility("default")))
 #else
 #define ATTND_API

@@ -25,14 +25,14 @@ attnd_status(error_set)(attnd_error *error, attnd_status status, const char *for
 attnd_status(error_from_errno)(attnd_error *error, const char *format, ...)
 {
     int number = errno;
-    char action[sizeof error->message], reason[128];
+    char action[sizeof error->message];
     va_list arguments;
 
     va_start(arguments, format);
     vsnprintf(action, sizeof action, format, arguments);
     va_end(arguments);
     return error_set(error, number == ENOMEM ? ATTND_NO_MEMORY : ATTND_SYSTEM, "%s: %s", action,
-                     strerror_r(number, reason, sizeof reason));
+                     strerror(number));
 }
 
 attnd_status(error_no_memory)(attnd_error *error)

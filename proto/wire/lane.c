@@ -4,14 +4,11 @@
 
 void lane_sleep(struct lane *lane, uint32_t stale, uint64_t timeout_ns)
 {
-    atomic_store(&lane->client_sleeps, 1);
-    futex_wait_shared(&lane->completed, stale, timeout_ns);
-    atomic_store(&lane->client_sleeps, 0);
+    futex_wait_shared(&lane->completed, stale, &lane->client_sleeps, timeout_ns);
 }
 
 void lane_complete(struct lane *lane, uint32_t run)
 {
     atomic_store(&lane->completed, run);
-    if (atomic_load(&lane->client_sleeps))
-        futex_wake_shared(&lane->completed);
+    futex_wake_shared(&lane->completed, &lane->client_sleeps);
 }

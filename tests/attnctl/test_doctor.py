@@ -94,6 +94,14 @@ def test_card_without_its_driver(machine, vendor, remedy):
     assert remedy in machine.doctor()
 
 
+def test_wsl2_needs_no_kfd(machine):
+    machine.plug_in("0x1002")
+    machine.install()
+    (machine.root / "dev/kfd").rename(machine.root / "dev/dxg")
+    printed = machine.doctor(status=0)
+    assert "WSL2" in printed and "dev/dxg can be used" in printed and "HIP 6.3" in printed
+
+
 def test_container_without_render_nodes(machine):
     machine.install(RX7900)
     (machine.root / "dev/dri/renderD128").unlink()

@@ -9,6 +9,7 @@
 // NOLINTBEGIN(bugprone-reserved-identifier): the linker's names
 __typeof__(os_amd_obstacle) __wrap_os_amd_obstacle, __real_os_amd_obstacle;
 __typeof__(os_amd_gpus) __wrap_os_amd_gpus, __real_os_amd_gpus;
+__typeof__(os_gpus_are_wddm) __wrap_os_gpus_are_wddm, __real_os_gpus_are_wddm;
 __typeof__(library_open) __wrap_library_open, __real_library_open;
 
 const char *__wrap_os_amd_obstacle(const char *root)
@@ -21,6 +22,12 @@ unsigned __wrap_os_amd_gpus(const char *root, struct os_amd_gpu gpus[OS_MAX_AMD_
 {
     (void)root;
     return __real_os_amd_gpus(getenv("ATTND_TEST_ROOT"), gpus);
+}
+
+bool __wrap_os_gpus_are_wddm(const char *root)
+{
+    (void)root;
+    return __real_os_gpus_are_wddm(getenv("ATTND_TEST_ROOT"));
 }
 
 struct library *__wrap_library_open(const char *name)

@@ -98,7 +98,7 @@ if standin_targets.length() > 0
     'attnd-on-machine',
     'machine.c',
     objects: attnd.extract_all_objects(recursive: false),
-    link_args: '-Wl,--wrap=os_amd_obstacle,--wrap=os_amd_gpus,--wrap=library_open',
+    link_args: '-Wl,--wrap=os_amd_obstacle,--wrap=os_amd_gpus,--wrap=os_gpus_are_wddm,--wrap=library_open',
     dependencies: attnd_dependencies,
   )
   test(

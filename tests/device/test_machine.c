@@ -121,6 +121,25 @@ START_TEST(the_cpu_does_not_replace_a_card_that_is_in_a_reset)
 }
 END_TEST
 
+START_TEST(wsl2_needs_no_kfd_and_keeps_tiles_short)
+{
+    uint64_t tile_ms;
+
+    fclose(create("dev/dxg"));
+    daemon_start(&server, automatic);
+
+    attnd_client *client = daemon_connect(&server);
+    ASSERT_OK(attnd_get_limit(client, "gpu_tile_ms", &tile_ms, &error));
+    ck_assert_uint_eq(tile_ms, 250);
+    ck_assert(daemon_has_logged(&server, "serving hip:0") && !attnd_has_feature(client, "import"));
+    attnd_disconnect(client);
+    daemon_stop(&server);
+
+    setenv("STANDIN_ARCH", "", true);
+    expect_log(automatic, "serving cpu", "/dev/kfd");
+}
+END_TEST
+
 START_TEST(the_cpu_does_not_replace_a_card_that_computes_wrongly)
 {
     setenv("STANDIN_SKIP", "1", true);
@@ -276,6 +295,7 @@ int main(int argc, char **argv)
     automatic[3] = library = getenv("ATTND_STANDIN");
     tcase_add_checked_fixture(cases, set_up, tear_down);
     tcase_add_test(cases, the_cpu_does_not_replace_a_card_that_is_in_a_reset);
+    tcase_add_test(cases, wsl2_needs_no_kfd_and_keeps_tiles_short);
     tcase_add_test(cases, the_cpu_does_not_replace_a_card_that_computes_wrongly);
     tcase_add_test(cases, the_library_that_hip_needs_is_found_beside_it);
     tcase_add_test(cases, an_idle_daemon_holds_one_hardware_queue);

@@ -12,6 +12,7 @@ test_op = executable(
     'numbers.c',
     'pattern.c',
     'property.c',
+    'region_@0@.c'.format(os_name),
     'rig.c',
     'scene.c',
     'suite.c',
@@ -20,6 +21,9 @@ test_op = executable(
   ),
   dependencies: [check, libattnd, reference],
 )
+if is_windows
+  subdir_done()
+endif
 
 test('features', executable('test_features', 'test_features.c', dependencies: [check, cpu_kernels, gpu_kernels]), suite: 'op')
 

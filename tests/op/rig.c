@@ -1,23 +1,16 @@
 #include "tests/op/rig.h"
 
 #include <check.h>
-#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
-#include <unistd.h>
 
 #include "base/macros.h"
 #include "reference/verdict.h"
+#include "tests/op/region.h"
 #include "tests/op/view.h"
 
 #define SENTINEL 0xFF
-
-static size_t page_size(void)
-{
-    return (size_t)getpagesize();
-}
 
 void rig_open(struct rig *rig, uint64_t seed)
 {
@@ -31,8 +24,7 @@ void rig_close(struct rig *rig)
 {
     attnd_disconnect(rig->client);
     for (struct region *region = rig->regions; region < rig->regions + rig->count; region++) {
-        munmap(region->mapping, region->mapped);
-        close(region->fd);
+        region_unmap(region);
         free(region->before);
     }
 }
@@ -91,26 +83,13 @@ static size_t span_of(const attnd_tensor *tensor, size_t *origin)
     return span;
 }
 
-static bool region_has_holes(const struct region *region)
-{
-    off_t start = (off_t)page_size(), end = (off_t)(region->mapped - page_size());
-
-    return lseek(region->fd, 0, SEEK_DATA) == start && lseek(region->fd, start, SEEK_HOLE) == end;
-}
-
 static void region_open(struct rig *rig, struct region *region, size_t size, bool on_device)
 {
     region->size = size;
-    region->mapped = ROUND_UP(size, page_size()) + 2 * page_size();
-    region->fd = memfd_create("tensor", MFD_CLOEXEC | MFD_ALLOW_SEALING);
-    ck_assert(region->fd >= 0 && ftruncate(region->fd, (off_t)region->mapped) == 0 &&
-              fcntl(region->fd, F_ADD_SEALS, F_SEAL_SHRINK) == 0);
-    region->mapping = mmap(NULL, region->mapped, PROT_READ | PROT_WRITE, MAP_SHARED, region->fd, 0);
     region->before = malloc(size);
-    ck_assert(region->mapping != MAP_FAILED && region->before);
-    region->bytes = region->mapping + page_size();
+    ck_assert_ptr_nonnull(region->before);
+    region_map(rig, region);
     memset(region->bytes, SENTINEL, size);
-    RIG_OK(rig, attnd_buffer_from_memfd(rig->client, region->fd, &region->host, &error));
 
     /* Huge pages fill the holes from the start, and a GPU's driver does when it pins the buffer. */
     region->guarded = strcmp(rig->device.name, "cpu") == 0 && region_has_holes(region);
@@ -135,12 +114,13 @@ attnd_tensor *rig_tensor(struct rig *rig, enum use use, attnd_dtype dtype, uint3
         gap = (size_t)rig_draw(rig, 1, 7) * element_size(dtype);
 
     /* The tensor lies against one end or the other. */
-    size_t span = span_of(tensor, &origin), unit = on_device ? MAX(element_size(dtype), 2) : page_size();
+    size_t span = span_of(tensor, &origin),
+           unit = on_device ? MAX(element_size(dtype), 2) : region_page_size();
     size_t size = ROUND_UP(MAX(span + gap, 1), unit);
     size_t offset = origin + (rig_chance(rig, 0.5) ? gap : size - span - gap);
     region_open(rig, region, size, on_device);
     tensor->buffer = on_device ? region->device : region->host;
-    tensor->offset = offset + (on_device ? 0 : page_size());
+    tensor->offset = offset + (on_device ? 0 : region_page_size());
     tensor->data = region->bytes + offset;
     return tensor;
 }
@@ -165,7 +145,7 @@ static void region_transfer(struct rig *rig, const struct region *region, bool t
     if (!region->device)
         return;
     host.buffer = region->host;
-    host.offset = page_size();
+    host.offset = region_page_size();
     device.buffer = region->device;
     copy.src = to_device ? &host : &device;
     copy.dst = to_device ? &device : &host;

@@ -1,8 +1,6 @@
 /* One run of `attnctl doctor`: it prints each finding as it is made, and counts the problems. */
 #pragma once
 
-#include <glob.h>
-
 #include "client/attnctl/text.h"
 #include "client/attnd.h"
 
@@ -26,15 +24,17 @@ void check_report(struct check *check, enum severity severity, const char *forma
 /* What to do about the last finding. */
 void check_advise(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
-/* Lists the paths under the root that match, in numeric order. The caller frees `found`, even if it is empty.
- */
-void check_glob(const struct check *check, const char *pattern, glob_t *found);
-
-/* Whether this process may read and write a file that exists. If not, it is a problem, with its remedy. */
-bool check_access(struct check *check, const char *path);
-
 /* What is checked. */
-void check_amd(struct check *check);
-void check_nvidia(struct check *check);
-void check_environment(struct check *check);
+void check_variables(struct check *check);
 void check_daemon(struct check *check);
+
+/* The rest is each system's own. */
+
+void check_gpus(struct check *check);
+void check_limits(struct check *check);
+
+/* False, with the problem reported, if this user may not use the socket that is there. */
+bool check_socket_access(struct check *check, const char *path);
+
+/* Where to read the daemon's log. */
+extern const char check_log_place[];

@@ -1,20 +1,15 @@
-/* This process's variables and limits, and its connection to the daemon. */
-#include <errno.h>
+/* This process's variables, and its connection to the daemon. */
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/resource.h>
-#include <unistd.h>
 
 #include "base/cleanup.h"
 #include "base/macros.h"
 #include "client/attnctl/doctor/check.h"
 #include "client/attnctl/flags.h"
 
-#define ENOUGH_MEMLOCK GIB
-
-static void check_variables(struct check *check)
+void check_variables(struct check *check)
 {
     static const char *const filters[] = {"HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES",
                                           "CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL"};
@@ -37,20 +32,6 @@ static void check_variables(struct check *check)
     }
 }
 
-void check_environment(struct check *check)
-{
-    struct rlimit limit;
-
-    check_variables(check);
-    if (check->usable_gpus && getrlimit(RLIMIT_MEMLOCK, &limit) == 0 && limit.rlim_cur < ENOUGH_MEMLOCK) {
-        check_report(check, WARNING,
-                     "the memlock limit is %s, so a daemon started from here may be unable to pin buffers",
-                     text_bytes(limit.rlim_cur).string);
-        check_advise(
-            "Raise it with `ulimit -l unlimited` or in /etc/security/limits.conf, or use attnd.service.");
-    }
-}
-
 static void check_devices(struct check *check, attnd_client *client)
 {
     attnd_device device = {.size = sizeof device};
@@ -62,7 +43,7 @@ static void check_devices(struct check *check, attnd_client *client)
     }
     if (check->usable_gpus && !has_gpu) {
         check_report(check, WARNING, "the daemon uses no GPU, though there is one");
-        check_advise("Its log says why: see `journalctl -u attnd`. Restart it once the cause is fixed.");
+        check_advise("Its log says why: see %s. Restart it once the cause is fixed.", check_log_place);
     }
 }
 
@@ -74,15 +55,12 @@ void check_daemon(struct check *check)
     const char *path = check->connection.socket ? check->connection.socket : standard;
 
     attnd_socket_path(standard, sizeof standard, NULL);
-    if (access(path, W_OK) != 0 && errno == EACCES) {
-        check_access(check, path);
+    if (!check_socket_access(check, path))
         return;
-    }
     if (attnd_connect(&check->connection, &client, &error) != ATTND_OK) {
         check_report(check, PROBLEM, "%s", error.message);
         if (error.status == ATTND_CANCELLED)
-            check_advise(
-                "It is stopped, stuck or still starting. See `journalctl -u attnd`, and restart it.");
+            check_advise("It is stopped, stuck or still starting. See %s, and restart it.", check_log_place);
         return;
     }
     check_report(check, FINE, "a daemon answers on %s", path);

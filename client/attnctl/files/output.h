@@ -2,15 +2,14 @@
  * else is written in place: a pipe, a device, or an open descriptor such as `-` or /dev/fd/3. */
 #pragma once
 
-#include <limits.h>
 #include <stdio.h>
 
 #include "proto/op/attnd_op.h"
 
 struct output {
-    const char *name;      /* for messages */
-    FILE *stream;          /* NULL: `target` is to be replaced */
-    char target[PATH_MAX]; /* the path, with its symbolic links followed */
+    const char *name;  /* for messages */
+    FILE *stream;      /* NULL: `target` is to be replaced */
+    char target[4096]; /* the path, with its symbolic links followed */
 };
 
 enum output_content {

@@ -14,7 +14,7 @@ struct stored_tensor *stored_list_add(struct stored_list *list, const char *name
 {
     if (list->count == list->capacity) {
         size_t capacity = MAX(2 * list->capacity, 16);
-        struct stored_tensor *tensors = reallocarray(list->tensors, capacity, sizeof *tensors);
+        struct stored_tensor *tensors = realloc(list->tensors, capacity * sizeof *tensors);
 
         if (!tensors)
             return NULL;

@@ -4,6 +4,7 @@
 
 #include "base/cleanup.h"
 #include "daemon/device/gpu/transfer.h"
+#include "driver/tdr.h"
 #include "os/clock.h"
 #include "proto/op/error.h"
 #include "proto/op/limit.h"
@@ -143,11 +144,7 @@ attnd_status gpu_work_prepare(const struct card *card, struct work *work, attnd_
     memset(&state->plan, 0, sizeof *state - offsetof(struct gpu_work, plan));
     plan_transfers(state, work, views, card->chip.integrated);
     TRY(gpu_plan_job(&card->chip.target, &state->job, &state->plan, error));
-    if (state->plan.least_ns > LIMIT_GPU_TILE_MS * NS_PER_MS)
-        return error_set(error, ATTND_UNSUPPORTED,
-                         "k: one tile of this op would hold the GPU for about %.0f ms, and the limit is %d; "
-                         "split it into shorter sequences, and merge the results",
-                         (double)state->plan.least_ns / NS_PER_MS, LIMIT_GPU_TILE_MS);
+    TRY(tdr_check_plan(&state->plan, tdr_tile_limit_ms(card->is_wddm), error));
     state->run = (struct gpu_run){.job = &state->job, .plan = &state->plan};
     state->is_inline = fits_inline(state, work);
     state->bare_copy = !state->is_inline && stage_in_place(state);

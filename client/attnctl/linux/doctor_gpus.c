@@ -5,10 +5,12 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
 
 #include "base/cleanup.h"
 #include "base/macros.h"
-#include "client/attnctl/doctor/check.h"
+#include "client/attnctl/linux/doctor_files.h"
+#include "os/gpu.h"
 #include "os/library.h"
 
 #define PCI_AMD 0x1002
@@ -19,6 +21,8 @@
 #define OLDEST_HIP_MAJOR 5
 #define NEWEST_HIP_MAJOR 7
 #define OLDEST_CUDA 11070
+
+#define ENOUGH_MEMLOCK GIB
 
 /* The kernel numbers a chip 10000 * major + 100 * minor + stepping. */
 static const uint64_t supported_chips[] = {
@@ -200,7 +204,7 @@ static size_t check_device_files(struct check *check, const char *pattern)
     return files.gl_pathc;
 }
 
-void check_amd(struct check *check)
+static void check_amd(struct check *check)
 {
     if (check_device_files(check, "/dev/kfd") == 0) {
         bool has_card = has_card_of(check, PCI_AMD);
@@ -221,17 +225,8 @@ void check_amd(struct check *check)
     check_ipc_mode(check);
 }
 
-void check_nvidia(struct check *check)
+static void check_cuda_library(struct check *check)
 {
-    if (check_device_files(check, "/dev/nvidiactl") == 0) {
-        if (has_card_of(check, PCI_NVIDIA)) {
-            check_report(check, PROBLEM, "there is an NVIDIA GPU but no /dev/nvidiactl");
-            check_advise("Install NVIDIA's driver and run `sudo modprobe nvidia`. For a container, start it "
-                         "with --gpus all.");
-        }
-        return;
-    }
-
     void *library = dlopen("libcuda.so.1", RTLD_LAZY);
     int (*get_version)(int *) = library ? (int (*)(int *))dlsym(library, "cuDriverGetVersion") : NULL;
     int version = 0;
@@ -245,5 +240,62 @@ void check_nvidia(struct check *check)
     } else {
         check_report(check, PROBLEM, "%s", dlerror());
         check_advise("Install the libraries that come with NVIDIA's driver. The CUDA toolkit is not needed.");
+    }
+}
+
+static void check_nvidia(struct check *check)
+{
+    if (check_device_files(check, "/dev/nvidiactl") == 0) {
+        if (has_card_of(check, PCI_NVIDIA)) {
+            check_report(check, PROBLEM, "there is an NVIDIA GPU but no /dev/nvidiactl");
+            check_advise("Install NVIDIA's driver and run `sudo modprobe nvidia`. For a container, start it "
+                         "with --gpus all.");
+        }
+        return;
+    }
+
+    check_cuda_library(check);
+}
+
+/* Windows drives the GPUs, so the kernel does not say what they are. It puts NVIDIA's library in place
+ * itself. */
+static void check_wsl(struct check *check)
+{
+    CLEANUP(globfree) glob_t cuda;
+
+    check_report(check, FINE, "this is WSL2, which has /dev/dxg in place of /dev/kfd");
+    check_device_files(check, "/dev/dxg");
+    check_glob(check, "/usr/lib/wsl/lib/libcuda.so.1", &cuda);
+    if (cuda.gl_pathc > 0) {
+        check_cuda_library(check);
+    } else if (open_hip_library(check) || check->hip_library) {
+        check_hip_library(check);
+        check_advise("HIP must be able to use /dev/dxg: install ROCm's runtime for WSL, or librocdxg.");
+    } else {
+        check_report(check, WARNING, "there is no HIP library, and Windows has supplied no CUDA library");
+        check_advise("For an AMD card, install ROCm with its runtime for WSL, or with librocdxg.");
+    }
+}
+
+void check_gpus(struct check *check)
+{
+    if (os_gpus_are_wddm(check->root)) {
+        check_wsl(check);
+        return;
+    }
+    check_amd(check);
+    check_nvidia(check);
+}
+
+void check_limits(struct check *check)
+{
+    struct rlimit limit;
+
+    if (check->usable_gpus && getrlimit(RLIMIT_MEMLOCK, &limit) == 0 && limit.rlim_cur < ENOUGH_MEMLOCK) {
+        check_report(check, WARNING,
+                     "the memlock limit is %s, so a daemon started from here may be unable to pin buffers",
+                     text_bytes(limit.rlim_cur).string);
+        check_advise(
+            "Raise it with `ulimit -l unlimited` or in /etc/security/limits.conf, or use attnd.service.");
     }
 }
