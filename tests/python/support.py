@@ -20,7 +20,7 @@ class Daemon:
         self.start()
 
     def start(self):
-        command = [_abi.native_file("attnd"), "--socket", self.socket, *self.options]
+        command = [_abi.program("attnd"), "--socket", self.socket, *self.options]
         self.process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
         log = ""
         while "listening on" not in log:
@@ -33,7 +33,7 @@ class Daemon:
         self.process.communicate(timeout=30)
 
     def status(self):
-        command = [_abi.native_file("attnctl"), "status", "--json"]
+        command = [_abi.program("attnctl"), "status", "--json"]
         return json.loads(subprocess.check_output(command, env=os.environ | {"ATTND_SOCKET": self.socket}))
 
     def requests(self):

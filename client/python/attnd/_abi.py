@@ -23,9 +23,7 @@ from typing import Any
 
 from . import _signals
 from ._error import Error, InvalidError
-
-# Where meson-python puts a wheel's libraries.
-_CARRIED = Path(__file__).parent.with_name(".attnd.mesonpy.libs")
+from ._system import system
 
 OK, INVALID, PENDING = 0, 1, 16
 MAX_RANK = 8
@@ -159,7 +157,7 @@ _DIRECT: dict[str, tuple[Any, ...]] = {
 
 
 def native_file(name: str) -> Path:
-    path = Path(os.environ.get("ATTND_NATIVE_DIR") or _CARRIED, name).absolute()
+    path = Path(os.environ.get("ATTND_NATIVE_DIR") or system.NATIVE_FOLDER, name).absolute()
     if not path.exists():
         raise ImportError(
             f"{path} is missing; install attnd with pip, or set ATTND_NATIVE_DIR to client/python in a build"
@@ -167,8 +165,12 @@ def native_file(name: str) -> Path:
     return path
 
 
+def program(name: str) -> Path:
+    return native_file(name + system.PROGRAM_SUFFIX)
+
+
 def _load(name: str, functions: dict[str, tuple[Any, ...]]) -> ctypes.CDLL:
-    library = ctypes.CDLL(str(native_file(name)))
+    library = ctypes.CDLL(str(native_file(name + system.LIBRARY_SUFFIX)))
     for symbol, (result, *arguments) in functions.items():
         function = getattr(library, symbol)
         function.restype, function.argtypes = result, arguments
@@ -177,12 +179,12 @@ def _load(name: str, functions: dict[str, tuple[Any, ...]]) -> ctypes.CDLL:
 
 @functools.cache
 def client() -> ctypes.CDLL:
-    return _load("libattnd.so.0", _CLIENT)
+    return _load("libattnd", _CLIENT)
 
 
 @functools.cache
 def direct() -> ctypes.CDLL:
-    return _load("libattnd-direct.so.0", _DIRECT)
+    return _load("libattnd-direct", _DIRECT)
 
 
 def call(function: Any, *arguments: Any) -> None:

@@ -43,6 +43,12 @@ def is_tensor(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
+def is_compiling() -> bool:
+    """For a caller that has a tensor, and cannot import one of attnd's modules while it is being compiled."""
+    torch = sys.modules["torch"]
+    return hasattr(torch.library, "register_autograd") and bool(torch.compiler.is_compiling())
+
+
 def is_flex_mask(value: object) -> bool:
     """Goes by name, since importing FlexAttention takes seconds."""
     return type(value).__name__ == "BlockMask"
@@ -64,7 +70,8 @@ def dtype_code(name: str, dtype: Any) -> int:
 
 def view(name: str, array: Any) -> View:
     expect_array(name, array)
-    dtype, size = dtype_code(name, array.dtype), array.itemsize
+    dtype = dtype_code(name, array.dtype)
+    size = array.itemsize if isinstance(array, np.ndarray) else array.element_size()
     if array.ndim > _abi.MAX_RANK:
         raise InvalidError(f"{name}: has {array.ndim} axes, and the most is {_abi.MAX_RANK}")
     if not isinstance(array, np.ndarray):
@@ -93,8 +100,12 @@ def expect_together(tensors: dict[str, Any]) -> None:
 
 def note_write(array: Any) -> None:
     """Lets autograd object, if it has saved the tensor."""
-    if is_tensor(array) and not array.is_inference():
-        sys.modules["torch"].autograd.graph.increment_version(array)
+    if not is_tensor(array) or array.is_inference():
+        return
+    if increment := getattr(sys.modules["torch"].autograd.graph, "increment_version", None):
+        increment(array)
+    else:  # PyTorch 2.0
+        array.detach().as_strided((0,), (1,)).zero_()
 
 
 def new(model: Any, shape: Sequence[int], dtype: str | None = None, *, zeroed: bool = False) -> Any:

@@ -14,6 +14,15 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from . import _array, _flops, _results
 from ._op import OPTION_TYPES, SCALAR_OPTIONS, Scalars, Tensors, given
+from ._releases import (
+    HAS_CUSTOM_OPS,
+    any_requires_grad,
+    expect_custom_ops,
+    get_autocast_dtype,
+    is_autocast_enabled,
+    is_compiling,
+    is_jit_tracing,
+)
 from ._run import run
 
 _FORWARD = ("q", "k", "v", *OPTION_TYPES)
@@ -115,6 +124,7 @@ def input_gradients(
     if _are_real(tensors) and not _are_recorded(tensors) and torch._C._has_storage(dout):
         gradients = run_backward(with_dbias, tensors, scalars)
     else:
+        expect_custom_ops("a backward pass that is traced or recorded")
         _add_flop_formulas()
         op = _TransformedBackward.apply if _is_transformed() else torch.ops.attnd.backward.default
         gradients = given(_GRADIENTS, op(with_dbias, *_flatten(_BACKWARD, tensors, scalars)))
@@ -148,25 +158,41 @@ def _define(name: str, first: str, returns: str, kernel: Any, fake: Any) -> None
     torch.library.register_fake(f"attnd::{name}", fake)
 
 
-_define("forward", "Tensor q, Tensor k, Tensor v", "(Tensor, Tensor, Tensor)", _forward_kernel, _forward_fake)
-_define(
-    "backward",
-    "bool with_dbias, Tensor dout, Tensor out, Tensor stats, Tensor q, Tensor k, Tensor v",
-    "(Tensor, Tensor, Tensor, Tensor, Tensor)",
-    _backward_kernel,
-    _backward_fake,
-)
-_define(
-    "append", "Tensor(a!) k, Tensor(b!) v, Tensor k_new, Tensor v_new", "()", _append_kernel, lambda *_: None
-)
-torch.library.register_autograd("attnd::forward", _differentiate, setup_context=_save)
-torch.library.register_autograd("attnd::backward", _refuse_second_derivative)
+_FLOP_FORMULAS: dict[Any, Any] = {}
 
 
-_FLOP_FORMULAS = {
-    torch.ops.attnd.forward: lambda *arguments, **_: _flops.forward(*_unflatten(_FORWARD, arguments)),
-    torch.ops.attnd.backward: lambda _, *arguments, **__: _flops.backward(*_unflatten(_BACKWARD, arguments)),
-}
+def _define_ops() -> None:
+    _define(
+        "forward", "Tensor q, Tensor k, Tensor v", "(Tensor, Tensor, Tensor)", _forward_kernel, _forward_fake
+    )
+    _define(
+        "backward",
+        "bool with_dbias, Tensor dout, Tensor out, Tensor stats, Tensor q, Tensor k, Tensor v",
+        "(Tensor, Tensor, Tensor, Tensor, Tensor)",
+        _backward_kernel,
+        _backward_fake,
+    )
+    _define(
+        "append",
+        "Tensor(a!) k, Tensor(b!) v, Tensor k_new, Tensor v_new",
+        "()",
+        _append_kernel,
+        lambda *_: None,
+    )
+    torch.library.register_autograd("attnd::forward", _differentiate, setup_context=_save)
+    torch.library.register_autograd("attnd::backward", _refuse_second_derivative)
+    _FLOP_FORMULAS.update(
+        {
+            torch.ops.attnd.forward: lambda *arguments, **_: _flops.forward(*_unflatten(_FORWARD, arguments)),
+            torch.ops.attnd.backward: lambda _, *arguments, **__: _flops.backward(
+                *_unflatten(_BACKWARD, arguments)
+            ),
+        }
+    )
+
+
+if HAS_CUSTOM_OPS:
+    _define_ops()
 
 
 def flop_formulas(mode: Any) -> dict[Any, Any] | None:
@@ -176,7 +202,7 @@ def flop_formulas(mode: Any) -> dict[Any, Any] | None:
 
 def _add_flop_formulas() -> None:
     """To the counters that are open. Registering them ahead would import Triton into every program."""
-    if torch.compiler.is_compiling():
+    if is_compiling():
         return
     for mode in _get_current_dispatch_mode_stack():
         if (formulas := flop_formulas(mode)) is not None:
@@ -228,7 +254,7 @@ class _AtOneLevel(torch.autograd.function._SingleLevelFunction):
 
 def _apply_transformed(*arguments: Any) -> Any:
     front = torch._C.DispatchKey.FuncTorchDynamicLayerFrontMode
-    if torch.compiler.is_compiling() or not torch._C._dispatch_tls_is_dispatch_key_excluded(front):
+    if is_compiling() or not torch._C._dispatch_tls_is_dispatch_key_excluded(front):
         return _Transformed.apply(*arguments)
     with enable_single_level_autograd_function():
         return _AtOneLevel.apply(*arguments)  # type: ignore[attr-defined]
@@ -258,16 +284,16 @@ def is_in_forward_mode() -> bool:
 def _is_transformed() -> bool:
     if is_in_forward_mode():
         return True
-    return not torch.compiler.is_compiling() and bool(torch._C._are_functorch_transforms_active())
+    return not is_compiling() and bool(torch._C._are_functorch_transforms_active())
 
 
 def is_traced() -> bool:
     """Whether a compiler, a transform or a mode needs to see each op."""
     return bool(
-        torch.compiler.is_compiling()
+        is_compiling()
         or torch._C._len_torch_dispatch_stack()
         or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
+        or is_jit_tracing()
         or forward_ad._current_level >= 0
     )
 
@@ -283,15 +309,15 @@ def _are_real(tensors: Tensors) -> bool:
 
 
 def _are_recorded(tensors: Tensors) -> bool:
-    return torch.is_grad_enabled() and bool(torch._C._any_requires_grad(*tensors.values()))
+    return torch.is_grad_enabled() and bool(any_requires_grad(*tensors.values()))
 
 
 def autocast(tensors: Tensors) -> None:
     """Casts as PyTorch's attention does. A cache sets the type, and an fp32 bias keeps its range."""
     device = tensors["q"].device.type
-    if device not in ("cpu", "cuda") or not torch.is_autocast_enabled(device):
+    if device not in ("cpu", "cuda") or not is_autocast_enabled(device):
         return
-    dtype = tensors["k"].dtype if "k_lengths" in tensors else torch.get_autocast_dtype(device)
+    dtype = tensors["k"].dtype if "k_lengths" in tensors else get_autocast_dtype(device)
     for name in _AUTOCAST:
         tensor = tensors.get(name)
         if not isinstance(tensor, torch.Tensor) or (name == "v" and "k_lengths" in tensors):
@@ -315,7 +341,8 @@ def draw_rng_state(tensors: Tensors, scalars: Scalars) -> None:
 def _append_apart(tensors: Tensors, scalars: Scalars) -> None:
     """Leaves the forward op free of side effects."""
     taken = ("k", "v", "k_new", "v_new", "cu_seqlens_q", "k_lengths", "block_table")
-    torch.ops.attnd.append.default(
+    append = torch.ops.attnd.append.default if HAS_CUSTOM_OPS else _append_kernel
+    append(
         *_flatten(
             _APPEND,
             {name: tensors[name].detach() for name in taken if name in tensors},
@@ -345,7 +372,7 @@ def forward(
     casts: bool = True,
 ) -> tuple[torch.Tensor, Any]:
     """The forward pass on PyTorch's tensors: out, and lse if asked. It may change the two dicts."""
-    if casts and (torch.compiler.is_compiling() or torch._C._is_any_autocast_enabled()):
+    if casts and (is_compiling() or torch._C._is_any_autocast_enabled()):
         autocast(tensors)
     if scalars.get("dropout"):
         draw_rng_state(tensors, scalars)
@@ -361,6 +388,7 @@ def forward(
 
     if not are_real:
         _expect_tensors(tensors)
+        expect_custom_ops("compiling, tracing or a tensor subclass")
     if "k_new" in tensors or "v_new" in tensors:
         _append_apart(tensors, scalars)
     if are_real:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -17,6 +16,7 @@ from transformers.utils.generic import ModelOutput
 from ._cache import KVCache
 from ._error import InvalidError
 from ._model_cache import Call, ModelCache, calls, refusal
+from ._system import system
 from ._uncompiled import uncompiled, uncompiled_frame
 
 # What models have called their cache argument, newest first.
@@ -52,7 +52,7 @@ def _forget_other_threads() -> None:
             del table[thread]
 
 
-os.register_at_fork(after_in_child=_forget_other_threads)
+system.register_at_fork(after_in_child=_forget_other_threads)
 
 
 @uncompiled

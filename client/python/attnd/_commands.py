@@ -2,23 +2,16 @@
 
 from __future__ import annotations
 
-import os
-import signal
 import sys
 from typing import NoReturn
 
 from . import _abi
-
-
-def _become(name: str) -> NoReturn:
-    # Python ignores SIGPIPE, and a program would inherit that.
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-    os.execv(_abi.native_file(name), [name, *sys.argv[1:]])
+from ._system import system
 
 
 def attnd() -> NoReturn:
-    _become("attnd")
+    system.become(_abi.program("attnd"), sys.argv[1:])
 
 
 def attnctl() -> NoReturn:
-    _become("attnctl")
+    system.become(_abi.program("attnctl"), sys.argv[1:])

@@ -29,9 +29,13 @@ def _wants_portable_kernels() -> bool:
     return value == "portable"
 
 
+def is_zluda(index: int) -> bool:
+    return torch.cuda.is_available() and torch.cuda.get_device_name(index).endswith("[ZLUDA]")
+
+
 @functools.cache
 def _open(index: int) -> int:
-    device = f"{'hip' if torch.version.hip else 'cuda'}:{index}"
+    device = f"{'hip' if torch.version.hip else 'zluda' if is_zluda(index) else 'cuda'}:{index}"
     options = _abi.DirectOptions(portable=_wants_portable_kernels(), device=device.encode())
     return _abi.make(_abi.direct().attnd_direct_open, options)
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 import importlib
-import os
 import threading
 from typing import Any
 
+from ._system import system
+
 lock = threading.RLock()
-os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+system.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
 
 @functools.cache

@@ -95,7 +95,7 @@ def attention(
     return_lse    also return the log of each row's softmax sum, float32 [B, H, Sq]; it has no gradient
     """
     is_tensor = _array.is_tensor(q)
-    if is_tensor and not sys.modules["torch"].compiler.is_compiling():
+    if is_tensor and not _array.is_compiling():
         shortcut = _fork.load("_shortcut")
         is_plain = k_new is v_new is out is None and not return_lse
         if is_plain and (result := shortcut.attend_with_options(q, k, v, options)) is not None:
@@ -192,7 +192,9 @@ def empty(shape: int | Sequence[int], dtype: Any = np.float32) -> Any:
     if not (torch and isinstance(dtype, torch.dtype)):
         torch, dtype = None, np.dtype(dtype)
     _array.dtype_code("dtype", dtype)
-    size = math.prod(lengths) * dtype.itemsize
+    size = math.prod(lengths) * (
+        torch.empty(0, dtype=dtype, device="cpu").element_size() if torch else dtype.itemsize
+    )
     if size == 0:
         return (torch or np).empty(lengths, dtype=dtype)
     if size > sys.maxsize:

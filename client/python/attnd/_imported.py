@@ -11,12 +11,13 @@ from typing import Any
 
 import torch
 
-from . import _abi, _array, _private
+from . import _abi, _array, _direct
 from ._client import Buffer, Client
 from ._error import Error
 from ._op import Tensors
 from ._queues import Queue, QueuePool
 from ._session import Connection
+from ._system import system
 
 _BUFFER_ID = 7  # the attribute of a pointer that no two allocations ever share, in HIP and CUDA alike
 _IPC_HANDLE_BYTES = 64
@@ -32,7 +33,7 @@ class _Runtime:
 
     def __init__(self) -> None:
         hip = torch.version.hip is not None
-        library = ctypes.CDLL(_private.loaded_hip_library() if hip else "libcuda.so.1")
+        library = ctypes.CDLL(system.loaded_hip_library() if hip else "libcuda.so.1")
         prefix = "hip" if hip else "cu"
         self._attribute = library[prefix + "PointerGetAttribute"]
         self._range = library["hipMemGetAddressRange" if hip else "cuMemGetAddressRange_v2"]
@@ -73,6 +74,12 @@ class Card:
     """A client's queues on one GPU, and the allocations on it that the daemon has imported."""
 
     def __init__(self, client: Client, index: int) -> None:
+        if system.gpus_are_wddm() or _direct.is_zluda(index):
+            raise Error(
+                "the daemon cannot take GPU tensors on Windows, WSL2 or ZLUDA; use direct mode, as with "
+                "attnd.connect(direct=True)",
+                "unsupported",
+            )
         self._client, self._index, self._runtime = client, index, _Runtime()
         self._pci_address = self._runtime.pci_address(index)
         self._imports: dict[int | None, Buffer] = {}

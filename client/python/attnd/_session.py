@@ -14,6 +14,7 @@ from ._client import Client
 from ._error import Error, InvalidError
 from ._host import HostMemory
 from ._queues import QueuePool
+from ._system import system
 
 if TYPE_CHECKING:
     from ._imported import Card
@@ -40,7 +41,7 @@ class Connection:
 
     def has_ended(self) -> bool:
         """libattnd reconnects to a daemon that was restarted, but nobody restarts a private one."""
-        return self.private and (self.is_refused or not os.path.exists(self.client.socket))
+        return self.private and (self.is_refused or system.daemon_has_ended(self.client.socket))
 
 
 class Session:
@@ -52,7 +53,8 @@ class Session:
         self.socket = socket or os.environ.get("ATTND_SOCKET")
         self.device = device or os.environ.get("ATTND_DEVICE")
         self.interactive = interactive
-        self.direct = _direct_by_environment(default=not self.socket) if direct is None else direct
+        default = not self.socket or system.gpus_are_wddm()
+        self.direct = _direct_by_environment(default) if direct is None else direct
         self.private_socket: str | None = None
         self.forget_connection()
 
@@ -90,7 +92,7 @@ class Session:
                 if error.status not in ("no_daemon", "interrupted"):
                     raise
         if self.private_socket:
-            _private.remove_folder(self.private_socket)
+            system.forget_daemon(self.private_socket)
         client = _private.start(self.device, self._client)
         self.private_socket = client.socket
         return Connection(client, private=True)
@@ -144,4 +146,4 @@ def _after_fork() -> None:
         session.forget_connection()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+system.register_at_fork(after_in_child=_after_fork)

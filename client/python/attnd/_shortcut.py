@@ -17,6 +17,7 @@ from ._autograd import PLAIN_TYPES, is_traced
 from ._counts import count_served
 from ._direct import ALIGNMENT, Plan, thread
 from ._op import SCALAR_OPTIONS, Scalars, Tensors, split
+from ._releases import get_autocast_dtype
 
 _REPEATABLE = frozenset(SCALAR_OPTIONS) - {"dropout"}
 
@@ -32,7 +33,7 @@ def attend(
     if q.is_neg() or k.is_neg() or v.is_neg() or not _session.current().direct:
         return None
     if torch._C._is_any_autocast_enabled() and not (
-        q.dtype == k.dtype == v.dtype == torch.get_autocast_dtype("cuda") and "bias" not in (others or ())
+        q.dtype == k.dtype == v.dtype == get_autocast_dtype("cuda") and "bias" not in (others or ())
     ):
         return None
 

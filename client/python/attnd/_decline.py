@@ -1,0 +1,38 @@
+"""Reasons to leave a routed call to PyTorch that lie in its query, key, value and mask."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import torch
+
+from . import _counts
+
+_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+_MOST_HEAD_DIM = 576
+
+
+def for_kind(tensors: tuple[Any, ...], taken_types: frozenset[type]) -> str | None:
+    query, key, value, _ = tensors
+    if not taken_types.issuperset(map(type, tensors)) or query.is_nested or key.is_nested or value.is_nested:
+        return "nested tensors or a tensor subclass"
+    if query.dtype not in _DTYPES:
+        return str(query.dtype)
+    if not (query.is_cuda or query.is_cpu):
+        return f"tensors on {query.device.type}"
+    return None
+
+
+def for_size(tensors: tuple[Any, ...]) -> str | None:
+    query, _, value, _ = tensors
+    if query.numel() == 0 or value.numel() == 0:
+        return "empty tensors"
+    if query.size(-1) > _MOST_HEAD_DIM or value.size(-1) > _MOST_HEAD_DIM:
+        return f"a head dim above {_MOST_HEAD_DIM}"
+    return None
+
+
+def note(reason: str) -> None:
+    if _counts.count_declined(reason) == 1:
+        warnings.warn(f"attnd leaves attention to PyTorch for {reason}", stacklevel=3)
