@@ -16,8 +16,11 @@ add_project_arguments(
   '-fvisibility=hidden',
   language: 'c',
 )
+# For arithmetic, where a fuzzer's counters would find nothing and slow the tests.
+no_coverage = []
 if get_option('fuzzers')
   add_project_arguments('-fsanitize=fuzzer-no-link', language: 'c')
+  no_coverage = ['-fno-sanitize=fuzzer-no-link']
 endif
 root = include_directories('.')
 

@@ -36,6 +36,14 @@ as_root() {
     fi
 }
 
+# Runs a command under a lock on a folder, so that scripts which run side by side install one at a time.
+exclusively() {
+    (
+        flock 9
+        "${@:2}" 9<&-
+    ) 9<"$1"
+}
+
 is_installed() {
     local name
     for name in ${1//|/ }; do
@@ -55,11 +63,15 @@ first_available() {
 # Each argument is a package, or several names for it with | between them. One that this release of the system
 # does not have is left out, and whatever needs it will say so.
 need_packages() {
-    local package name missing=() chosen=()
-    if ! command -v apt-get >/dev/null; then
+    if command -v apt-get >/dev/null; then
+        exclusively scripts install_packages "$@"
+    else
         say "this is not Debian or Ubuntu, so make sure that you have the likes of: $*"
-        return
     fi
+}
+
+install_packages() {
+    local package name missing=() chosen=()
     for package; do
         is_installed "$package" || missing+=("$package")
     done
@@ -79,16 +91,29 @@ need_packages() {
 }
 
 need_python_packages() {
+    start_python_packages "$@"
+    wait $!
+}
+
+# Installs in the background; the caller waits for $!. With nothing missing, that waits for another script's pip.
+start_python_packages() {
     local package missing=()
     for package; do
         compgen -G "$venv/lib/python3*/site-packages/${package//-/_}-*.dist-info" >/dev/null || missing+=("$package")
     done
-    ((${#missing[@]})) || return 0
+    if ((${#missing[@]})); then
+        need_packages python3-venv
+        confirm "installing with pip into $venv: ${missing[*]}"
+    fi
+    mkdir -p "$venv"
+    exclusively "$venv" install_python_packages "${missing[@]}" &
+}
 
-    need_packages python3-venv
-    confirm "installing with pip into $venv: ${missing[*]}"
+# Python compiles each module when it is first imported, and most of PyTorch's never are.
+install_python_packages() {
+    (($#)) || return 0
     [[ -x $venv/bin/pip ]] || python3 -m venv "$venv"
-    "$venv/bin/pip" install --quiet "${missing[@]}"
+    "$venv/bin/pip" install --quiet --no-compile "$@"
 }
 
 # usage: need_build_tools gpu|cpu [PACKAGE...]

@@ -10,6 +10,7 @@ endif
 subdir('standin')
 
 # A test of the op runs as `with-daemon DEVICE TEST` for each of these, and is skipped where the GPU is absent.
+# The suite "unsanitized" has tests that CI leaves out under ASan, because others there run the same code.
 with_daemon = find_program('with-daemon')
 daemon_environment = {'ATTND': attnd.full_path(), 'ATTNCTL': attnctl.full_path()}
 daemon_depends = [attnd, attnctl]
@@ -42,7 +43,8 @@ subdir('service')
 isa_depends = [attnd, attnctl] + (standin_targets.length() > 0 ? [standin_library] : [])
 foreach stem, module : standin_modules
   name = stem.split('.')[0]
-  if name.split('_')[-1] in ['64', '128'] or name in ['small', 'bwd_stats', 'decode_bf16_64_general']
+  is_variant = name.contains('16_') or name.contains('fp32')
+  if not is_variant or name.split('_')[-1] in ['64', '128'] or name.endswith('bf16_64_general')
     isa_depends += module
   endif
 endforeach
@@ -60,3 +62,15 @@ foreach target : gpu_targets
     )
   endif
 endforeach
+
+# The driver assembles the portable NVIDIA kernels only on a card. The 16-bit types differ in the same few
+# instructions at every dim, so fp16 is assembled at one.
+portable_ptx = []
+foreach build : gpu_builds
+  if build['target'] == 'sm_80' and (not build['name'].contains('fp16') or build['name'].contains('_64'))
+    portable_ptx += build['code']
+  endif
+endforeach
+if portable_ptx.length() > 0
+  test('sm_80-assemble', find_program('hopper/assemble.sh'), args: portable_ptx, timeout: 600)
+endif

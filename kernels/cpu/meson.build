@@ -15,15 +15,14 @@ endif
 
 cpu_libraries = []
 foreach name, flags : cpu_builds
-  # Instrumenting a build takes half a minute, so the fuzzers get only the one that they run.
-  flags += get_option('fuzzers') and name != 'portable' ? ['-fno-sanitize=all', '-g0'] : []
   cpu_libraries += static_library(
     'cpu-' + name,
     'simd/kernels.c',
-    c_args: flags + ['-DCPU_KERNELS=cpu_kernels_' + name, '-ffp-contract=fast'],
+    c_args: flags + no_coverage + ['-DCPU_KERNELS=cpu_kernels_' + name, '-ffp-contract=fast'],
     include_directories: root,
     # Without optimisation nothing stays in a register, and every test that computes would be slow.
-    override_options: ['optimization=2'],
+    # With ASan, -O2 would more than double the time to compile.
+    override_options: ['optimization=' + (get_option('b_sanitize').contains('address') ? '1' : '2')],
   )
 endforeach
 

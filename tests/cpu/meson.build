@@ -9,6 +9,6 @@ if host_machine.cpu_family() == 'x86_64'
   test_model = executable('test_cpu_model', test_cpu_sources, dependencies: [cpu_model, devices, reference, check])
   # The case "long" is about slicing, which the instruction sets share, and takes minutes on the model.
   foreach isa : model_builds.keys()
-    test('cpu-model-' + isa, test_model, args: isa, env: {'CK_RUN_CASE': 'device'}, timeout: 300)
+    test('cpu-model-' + isa, test_model, args: isa, env: {'CK_RUN_CASE': 'device'}, suite: 'unsanitized', timeout: 300)
   endforeach
 endif

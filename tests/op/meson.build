@@ -49,7 +49,7 @@ foreach device : test_devices
       args: [device, command],
       env: daemon_environment + left_out + {'OMP_NUM_THREADS': '1'},
       depends: daemon_depends,
-      suite: ['op', device],
+      suite: ['op', device] + (name == 'op' ? [] : ['unsanitized']),
       timeout: 900,
       priority: device.startswith('standin') ? 1 : 0,
     )
@@ -70,7 +70,7 @@ foreach isa : ['portable', 'avx2', 'avx512', 'avx512bf16', 'amx']
       'CK_EXCLUDE_TAGS': 'slow',
     },
     depends: daemon_depends,
-    suite: ['op', 'cpu'],
+    suite: ['op', 'cpu', 'unsanitized'],
     timeout: 900,
   )
   seed += 1000
