@@ -115,23 +115,48 @@ def effects(known: Known, opcode: str, operands: list[str]) -> dict[str, int | N
     return written | dict.fromkeys(operands[:1], result)
 
 
-def execute(known: Known, instruction: Instruction) -> None:
+def operations(instruction: Instruction) -> list[tuple[str, list[str]]]:
+    """Opcodes and operands: two if it is dual-issued, and none if it writes no register."""
     if instruction.target is not None or instruction.kind in (
         Kind.LDS_WRITE,
         Kind.GLOBAL_STORE,
         Kind.BARRIER,
     ):
-        return
+        return []
+    halves = f"{instruction.opcode} {instruction.operands}".replace("v_dual_", "v_").split(" :: ")
+    return [
+        (opcode, operands.split(", ")) for opcode, _, operands in (half.partition(" ") for half in halves)
+    ]
+
+
+def execute(known: Known, instruction: Instruction) -> None:
     written = dict[str, int | None]()
-    for half in f"{instruction.opcode} {instruction.operands}".split(" :: "):
-        opcode, _, operands = half.replace("v_dual_", "v_").partition(" ")
-        written |= effects(known, opcode, operands.split(", "))
+    for opcode, operands in operations(instruction):
+        written |= effects(known, opcode, operands)
     for operand, value in written.items():
         names = registers(operand) or [operand]
         for name in names:
             known.pop(name, None)
         if value is not None:
             known[names[0]] = value
+
+
+def needed_before(needed: set[str], instruction: Instruction) -> set[str]:
+    """From the registers that can decide a branch after the instruction, those that can before it."""
+    if test := re.match(r"s_cbranch_(scc|vcc|exec)", instruction.opcode):
+        return needed | {test[1]}
+    written, read = set[str](), set[str]()
+    for opcode, operands in operations(instruction):
+        results = {
+            name for operand in effects({}, opcode, operands) for name in registers(operand) or [operand]
+        }
+        written |= results
+        if results & needed:
+            sources = operands if re.match(r"s_(bit)?cmp|v_cmpx", opcode) else operands[1:]
+            read |= {name for operand in sources for name in registers(operand)} | {"exec"}
+            read |= {"scc"} if "cselect" in opcode else {"vcc"} if "cndmask" in opcode else set()
+            read |= {"@".join(operands[1:])} if "readlane" in opcode else set()
+    return needed - written | read
 
 
 def branch_is_taken(known: Known, branch: Instruction) -> bool | None:

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 from pathlib import Path
 
 from .chip import Chip
@@ -81,10 +82,15 @@ class Pass:
         )
 
 
+@functools.cache
+def main_loop(path: Path, name: str, chip: Chip, threads: int) -> tuple[Kernel, list[list[Instruction]]]:
+    kernel = next(kernel for kernel in kernels_in(path) if kernel.name == name)
+    return kernel, usual_iterations(kernel.instructions(), chip, threads)
+
+
 def estimate_launch(build: Path, chip: Chip, launch: Launch) -> Estimate:
-    kernels = kernels_in(build / f"kernels/gpu/embed/{launch.module}.{chip.code_target}.hsaco")
-    kernel = next(kernel for kernel in kernels if kernel.name == launch.kernel)
-    iterations = usual_iterations(kernel.instructions(), chip, launch.threads)
+    path = build / f"kernels/gpu/embed/{launch.module}.{chip.code_target}.hsaco"
+    kernel, iterations = main_loop(path, launch.kernel, chip, launch.threads)
     if not iterations or not all(iterations):
         raise LookupError(f"{launch.module} on {chip.name}: found no main loop")
     return Estimate(chip, kernel, launch, iterations)

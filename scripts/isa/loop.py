@@ -11,7 +11,7 @@ import operator
 from collections.abc import Callable, Iterable
 
 from .chip import Chip
-from .constants import ONES, Known, branch_is_taken, execute
+from .constants import ONES, Known, branch_is_taken, execute, needed_before
 from .listing import Instruction, Kind
 
 Merit = tuple[int, ...]
@@ -109,6 +109,20 @@ def known_on_arrival(start: Block, thread: int) -> dict[Block, Known]:
     return states
 
 
+def needed_on_arrival(loop: set[Block]) -> dict[Block, set[str]]:
+    """The registers that can decide a later branch. Paths that differ only in others are searched once."""
+    needed, waiting = {block: set[str]() for block in loop}, set(loop)
+    while waiting:
+        block = max(waiting, key=lambda block: block.instructions[0].address)
+        waiting.remove(block)
+        names = set[str]().union(*(needed.get(way, ()) for way in block.successors))
+        names = functools.reduce(needed_before, reversed(block.instructions), names)
+        if names != needed[block]:
+            needed[block] = names
+            waiting |= loop.intersection(block.sources)
+    return needed
+
+
 def block_merit(block: Block, chip: Chip) -> Merit:
     kinds = [instruction.kind for instruction in block.instructions]
     return (
@@ -121,7 +135,9 @@ def block_merit(block: Block, chip: Chip) -> Merit:
     )
 
 
-def best_iteration(head: Block, at_head: Known, merits: dict[Block, Merit]) -> list[Instruction]:
+def best_iteration(head: Block, states: dict[Block, Known], merits: dict[Block, Merit]) -> list[Instruction]:
+    """An inner loop counts once. If its counter keeps the wave in it, a second search forgets the counter."""
+
     @functools.cache
     def from_block(block: Block, before: frozenset[tuple[str, int]]) -> Way | None:
         options = list[Way]()
@@ -129,16 +145,23 @@ def best_iteration(head: Block, at_head: Known, merits: dict[Block, Merit]) -> l
         for way, known in leave(block, dict(before)):
             if way is head:
                 options.append(((0,) * len(merits[block]), []))
-            elif way in merits and way not in walking and (rest := from_block(way, frozenset(known.items()))):
-                options.append(rest)
+            elif way in merits and way not in walking:
+                facts = (states[way] | {"exec": ONES} if way in inner else known).items()
+                if rest := from_block(way, frozenset(fact for fact in facts if fact[0] in needed[way])):
+                    options.append(rest)
         walking.remove(block)
         if not options:
             return None
         merit, instructions = max(options, key=lambda option: option[0])
         return tuple(map(operator.add, merit, merits[block])), block.instructions + instructions
 
-    walking = set[Block]()
-    iteration = from_block(head, frozenset((at_head | {"exec": ONES}).items()))
+    walking, needed, inner = set[Block](), needed_on_arrival(set(merits)), set[Block]()
+    start = frozenset((states[head] | {"exec": ONES}).items())
+    if not (iteration := from_block(head, start)) or iteration[0][0] < matrix_count(merits):
+        body = set(merits) - {head}
+        inner = {block for block in body if block in reach(block.successors, lambda b: b.successors, body)}
+        from_block.cache_clear()
+        iteration = from_block(head, start)
     return iteration[1] if iteration else []
 
 
@@ -148,7 +171,7 @@ def usual_iteration(start: Block, chip: Chip, thread: int) -> list[Instruction]:
     if not (found := find_main_loop(set(states))):
         return []
     head, loop = found
-    return best_iteration(head, states[head], {block: block_merit(block, chip) for block in loop})
+    return best_iteration(head, states, {block: block_merit(block, chip) for block in loop})
 
 
 def usual_iterations(instructions: list[Instruction], chip: Chip, threads: int) -> list[list[Instruction]]:
