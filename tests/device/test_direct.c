@@ -1,6 +1,7 @@
 /* Direct mode. The rig supplies the card's memory, as the caller's own allocator would.
  *
  * Usage: test_direct [HIP_LIBRARY]. With none, it takes the machine's own GPU, or is skipped. */
+#include <math.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <string.h>
@@ -302,6 +303,14 @@ START_TEST(a_graph_replays_with_new_lengths)
         assert_right(step);
     }
     assert_right(backward);
+
+    /* Sequence 1's cache is now full, which only the device can see. */
+    element_set(step.k_lengths, 1, (double)step.k->shape[1]);
+    send_tensors();
+    ck_assert_int_eq(replay(executable, stream), DRIVER_OK);
+    fetch_tensors();
+    for (int64_t i = 0, count = element_count(step.out); i < count; i++)
+        ck_assert_int_eq(isnan(element_get(step.out, i)) != 0, i >= count / 2);
 }
 END_TEST
 
