@@ -14,6 +14,13 @@ from pathlib import Path
 HERE = Path(__file__).parent
 
 
+def holds(promise, facts):
+    subject, is_bound, least = promise.partition(" is at least ")
+    if not is_bound:
+        return promise in facts
+    return any(int(fact.split()[-1]) >= int(least) for fact in facts if fact.startswith(subject + is_bound))
+
+
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("part", choices=["c", "wire", "flags", "python"])
@@ -27,7 +34,10 @@ def main():
     records = sorted(HERE.glob(f"*/{options.part}.txt"))
     assert records, "there is no record"
     lost = [
-        (record, fact) for record in records for fact in record.read_text().splitlines() if fact not in facts
+        (record, fact)
+        for record in records
+        for fact in record.read_text().splitlines()
+        if not holds(fact, facts)
     ]
     for record, fact in lost:
         print(f"{record.parent.name} promised: {fact}")

@@ -34,4 +34,4 @@ def facts():
     yield from (f"feature {name}" for name in link.hello["features"])
     for name, limit in link.hello["limits"].items():
         if name not in QUOTAS:
-            yield f"limit {name} is {limit}"
+            yield f"limit {name} is at least {limit}"
