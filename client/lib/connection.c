@@ -39,12 +39,12 @@ static attnd_status restore_proxies(attnd_client *client, attnd_error *error)
 static attnd_status send_hello(attnd_client *client, attnd_error *error)
 {
     struct queue *first = &client->first_queue;
-    struct results results;
+    attnd_request hello = {0};
 
     TRY(open_socket(client, error));
-    TRY(connection_call(client, &(struct outgoing){VERB_HELLO, .arguments = &client->hello}, &results,
-                        error));
-    TRY(client_get_device(client, results.device, &first->device, error));
+    TRY(request_send(client, &(struct outgoing){VERB_HELLO, .arguments = &client->hello}, &hello, error));
+    TRY(request_complete(&hello, error));
+    TRY(client_get_device(client, hello.results.device, &first->device, error));
 
     /* With a later daemon, the first queue is on the same device. */
     memcpy(client->hello.device, first->device.name, sizeof client->hello.device);

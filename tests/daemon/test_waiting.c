@@ -144,7 +144,8 @@ START_TEST(a_full_backlog_can_be_given_up)
     ASSERT_OK(socket_address_init(&own, server.socket, &error));
 
     struct sockaddr_un address = address_to_linux(&own);
-    ck_assert(bind(listener, (struct sockaddr *)&address, sizeof address) == 0 && listen(listener, 0) == 0);
+    ck_assert(listener >= 0 && bind(listener, (struct sockaddr *)&address, sizeof address) == 0 &&
+              listen(listener, 0) == 0);
     is_patient = false;
     for (int i = 0; i < 3; i++)
         ASSERT_GIVES_UP(connect_to(server.socket, &client, &error));
