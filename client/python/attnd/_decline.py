@@ -13,7 +13,7 @@ _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _MOST_HEAD_DIM = 576
 
 
-def for_kind(tensors: tuple[Any, ...], taken_types: frozenset[type]) -> str | None:
+def for_kind(tensors: tuple[Any, ...], taken_types: frozenset[object]) -> str | None:
     query, key, value, _ = tensors
     if not taken_types.issuperset(map(type, tensors)) or query.is_nested or key.is_nested or value.is_nested:
         return "nested tensors or a tensor subclass"
