@@ -275,6 +275,8 @@ def test_torch_func():
     q = torch.randn(2, 1, 2, 5, 8)
     same_when_routed(lambda: torch.func.grad(loss)(q[0]), calls=1)
     same_when_routed(lambda: torch.vmap(torch.func.grad(loss))(q), calls=2)
+    leaf = q[0].clone().requires_grad_()
+    same_when_routed(lambda: torch.autograd.grad(torch.func.grad_and_value(loss)(leaf)[1], leaf), calls=0)
     same_when_routed(lambda: torch.func.grad(lambda x: torch.func.grad(loss)(x).square().sum())(q), calls=0)
 
 

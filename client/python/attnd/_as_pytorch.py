@@ -15,6 +15,7 @@ from . import _autograd, _sdpa
 from ._run import run
 
 _MATH, _EFFICIENT = SDPBackend.MATH.value, SDPBackend.EFFICIENT_ATTENTION.value
+_CPU_PUTS_ROWS_FIRST = torch.__version__ < "2.5"
 _CHOOSE = torch.ops.aten._fused_sdp_choice.default
 _CPU, _CUDA = torch._C.DispatchKey.CPU, torch._C.DispatchKey.CUDA
 
@@ -108,7 +109,9 @@ def attend(tensors: tuple[Any, ...], settings: Settings) -> Tensor:
     rng_state = _autograd.new_rng_state(query) if settings.dropout_p else None
     scoring = settings.dropout_p, settings.is_causal, settings.scale, settings.enable_gqa
     out = _sdpa.attend(query, key, value, mask, *scoring, rng_state)
-    if backend == _EFFICIENT and out.ndim == 4:
+    if out.ndim == 4 and (
+        backend == _EFFICIENT or (_CPU_PUTS_ROWS_FIRST and backend != _MATH and out.is_cpu)
+    ):
         return out.transpose(1, 2).contiguous().transpose(1, 2)
     if backend != _MATH:
         return out

@@ -37,7 +37,7 @@ PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 def _flatten(names: Sequence[str], tensors: Tensors, scalars: Scalars) -> list[Any]:
     """An op's arguments."""
-    values = tensors | scalars
+    values = {**tensors, **scalars}
     for name in ("seed", "seed_offset"):
         if name in values:
             values[name] = (values[name] + 2**63) % 2**64 - 2**63
@@ -247,7 +247,11 @@ class _Transformed(torch.autograd.Function):
 class _AtOneLevel(torch.autograd.function._SingleLevelFunction):
     """The same within a kernel of the dispatcher, where torch.func has already begun on a level of `grad`."""
 
-    forward = staticmethod(_Transformed.forward)
+    @staticmethod
+    def forward(*arguments: Any) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            return torch.ops.attnd.forward.default(*arguments)
+
     setup_context = staticmethod(_save)
     backward = staticmethod(_differentiate)
 

@@ -113,13 +113,15 @@ def _run(call: Call, run: Callable[..., Any], named: dict[str, Any]) -> Any:
     return result
 
 
-def _are_equal(a: Tensor, b: Tensor) -> bool:
-    return not (a - b).abs().max() > 4 * torch.finfo(a.dtype).eps * a.abs().max()
+def _differ(a: Tensor, b: Tensor, noise: float = 0.0) -> bool:
+    """By more than `noise` and rounding, which varies between the rows of a matrix product."""
+    rounding = max(4 * torch.finfo(a.dtype).eps, 1e-4) * a.abs().max()
+    return bool((a - b).abs().max() > rounding + noise)
 
 
 def _check_model(model: Any, run: Callable[..., Any], named: dict[str, Any], device: torch.device) -> None:
     """With each token attending only to itself, the last one must not depend on those before it. The third
-    row repeats the first, and shows whether the model is random, as with dropout."""
+    row repeats the first, and shows how random the model is, as with dropout."""
     call = Call(())
     tokens = torch.tensor([[1, 2, 3], [4, 5, 3], [1, 2, 3]], device=device)
     positions = torch.arange(3, device=device)[None]
@@ -130,7 +132,7 @@ def _check_model(model: Any, run: Callable[..., Any], named: dict[str, Any], dev
     except Exception as error:
         raise refusal(f"{type(model).__name__} fails on a cache of keys and values: {error!r}") from error
     for last in (*(x[:, :, -1] for x in call.attention_inputs), result[:, -1]):
-        if _are_equal(last[0], last[2]) and not _are_equal(last[0], last[1]):
+        if _differ(last[0], last[1], noise=8 * float((last[0] - last[2]).abs().max())):
             raise refusal(
                 "the model's tokens affect each other outside attention, and a KVCache keeps only that"
             )
@@ -165,7 +167,7 @@ def _check_ragged(call: Call, run: Callable[..., Any], named: dict[str, Any], re
         call.undo()
         call.begin(min(call.lengths))
         other = _run(call, run, named)
-        if not _are_equal(_scores(result), _scores(other)):
+        if _differ(_scores(result), _scores(other)):
             raise refusal("the model places tokens by its cache's length, so the caches must be equally long")
 
 

@@ -4,6 +4,7 @@ It runs once for each call of a model, and may wait for the device. The layers t
 
 from __future__ import annotations
 
+import contextlib
 import math
 from typing import Any
 
@@ -146,12 +147,10 @@ def make_mask(*arguments: Any, builds_one_row: bool = True, **request: Any) -> T
     # Layers that borrow another's keys may keep only the last queries, and only a mask can place those.
     if getattr(request.get("config"), "num_kv_shared_layers", 0):
         request["allow_is_causal_skip"] = False
-    if arguments or torch.compiler.is_compiling():
-        return sdpa_mask(*arguments, **request)
-    try:
-        return _describe(request, builds_one_row)
-    except _NeedsBuildingError:
-        return sdpa_mask(**request)
+    if not arguments and not torch.compiler.is_compiling():
+        with contextlib.suppress(_NeedsBuildingError):
+            return _describe(request, builds_one_row)
+    return sdpa_mask(*arguments, **request)
 
 
 @uncompiled

@@ -65,6 +65,12 @@ def _reason_to_decline_modes(query: Tensor) -> str | None:
     return _reason_to_decline_trace(query) if is_traced else None
 
 
+def _innermost(tensor: Tensor) -> Tensor:
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
 def _reason_to_decline_gradient(tensors: tuple[Any, ...], settings: Settings) -> str | None:
     if _autograd.is_in_forward_mode():
         return "forward-mode derivatives"
@@ -72,6 +78,8 @@ def _reason_to_decline_gradient(tensors: tuple[Any, ...], settings: Settings) ->
         *outer, inner = (x.key() for x in torch._C._functorch.get_interpreter_stack())
         if inner != _TRANSFORMS.Grad or any(x != _TRANSFORMS.Vmap for x in outer):
             return "a transform of torch.func other than a first gradient"
+        if any(x is not None and _innermost(x).requires_grad for x in tensors):
+            return "torch.func on tensors that autograd records too"
         if _as_pytorch.chooses_math(tensors, settings):
             return "torch.func with PyTorch's math back end"
     if torch._C._get_flash_sdp_enabled() or torch._C._get_mem_efficient_sdp_enabled():

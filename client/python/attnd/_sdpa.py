@@ -126,6 +126,6 @@ def attend(
 
     if not _are_regular(query, key, value, enable_gqa):
         query, key, value, attn_mask, leading = _to_four_axes(query, key, value, attn_mask, enable_gqa)
-        others |= {name: attn_mask for name in ("mask", "bias") if name in others}
-    out, _ = _autograd.forward({"q": query, "k": key, "v": value} | others, _scalars(*arguments))
+        others.update({name: attn_mask for name in ("mask", "bias") if name in others})
+    out, _ = _autograd.forward({"q": query, "k": key, "v": value, **others}, _scalars(*arguments))
     return out if leading is None else out.reshape(*leading, *out.shape[-2:])

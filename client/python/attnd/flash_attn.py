@@ -52,7 +52,7 @@ def _attend(
     deterministic: bool,
     return_attn_probs: bool,
 ) -> Any:
-    scalars = scalars | _flash.scalars(softmax_scale, causal, window_size, softcap)
+    scalars.update(_flash.scalars(softmax_scale, causal, window_size, softcap))
     if dropout_p:
         scalars["dropout"] = dropout_p
     if deterministic:
@@ -284,7 +284,7 @@ def flash_attn_with_kvcache(
             tensors[name] = tensor
     tensors = {name: x.detach() if x.requires_grad else x for name, x in tensors.items()}
     scalars = _flash.scalars(softmax_scale, causal, window_size, softcap)
-    names = _KVCACHE if cache_batch_idx is None else _KVCACHE | {"block_table": "cache_batch_idx"}
+    names = _KVCACHE if cache_batch_idx is None else {**_KVCACHE, "block_table": "cache_batch_idx"}
     out, lse = _flash.in_own_words(
         names, _autograd.forward, tensors, scalars, return_softmax_lse, casts=False
     )

@@ -52,7 +52,7 @@ def _add_mask(tensors: Tensors, mask: Tensor, keys: int) -> None:
 
 def _attend_packed(q: Tensor, k: Tensor, v: Tensor, tensors: Tensors, scalars: Scalars) -> Tensor:
     rows = {name: x.transpose(1, 2).flatten(0, 1) for name, x in (("q", q), ("k", k), ("v", v))}
-    out, _ = _autograd.forward(rows | tensors, scalars | {"layout": "bshd"})
+    out, _ = _autograd.forward({**rows, **tensors}, {**scalars, "layout": "bshd"})
     return out.contiguous().view(q.shape[0], q.shape[2], *out.shape[1:])
 
 
@@ -82,7 +82,7 @@ def _attend(
         if q.shape[0] != k.shape[0]:
             batch = max(q.shape[0], k.shape[0])
             q, k, v = (x.expand(batch, -1, -1, -1) for x in (q, k, v))
-        out, _ = _autograd.forward({"q": q, "k": k, "v": v} | tensors, scalars)
+        out, _ = _autograd.forward({"q": q, "k": k, "v": v, **tensors}, scalars)
     return out.transpose(1, 2).contiguous()
 
 
