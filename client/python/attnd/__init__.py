@@ -37,7 +37,7 @@ __all__ = [
 __version__: str = _abi.client().attnd_version().decode()
 
 # These import NumPy. `python -m attnd run` must not, before its program has set up the environment.
-_HOMES = {
+_LAZY_NAMES = {
     "_cache": ("KVCache", "cached_attention"),
     "_counts": ("calls_served",),
     "_functions": ("attention", "attention_backward", "dropout_mask", "empty", "merge"),
@@ -50,7 +50,7 @@ if not TYPE_CHECKING:
     def __getattr__(name):
         if name in ("torch", "flash_attn", "transformers", "distributed"):
             return importlib.import_module(f"{__name__}.{name}")
-        for module, names in _HOMES.items():
+        for module, names in _LAZY_NAMES.items():
             if name in names:
                 globals()[name] = getattr(_fork.load(module), name)
                 return globals()[name]

@@ -1,4 +1,4 @@
-"""attnd.h and attnd_direct.h for ctypes, and the native files that the package carries."""
+"""attnd.h and attnd_direct.h for ctypes, and the native files in the package."""
 
 from __future__ import annotations
 

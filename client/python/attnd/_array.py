@@ -1,4 +1,4 @@
-"""NumPy arrays and PyTorch tensors behind one face. PyTorch is never imported from here."""
+"""One interface to NumPy arrays and PyTorch tensors. PyTorch is never imported from here."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ def is_compiling() -> bool:
 
 
 def is_flex_mask(value: object) -> bool:
-    """Goes by name, since importing FlexAttention takes seconds."""
+    """Compares the type's name, since importing FlexAttention takes seconds."""
     return type(value).__name__ == "BlockMask"
 
 
@@ -99,7 +99,7 @@ def expect_together(tensors: dict[str, Any]) -> None:
 
 
 def note_write(array: Any) -> None:
-    """Lets autograd object, if it has saved the tensor."""
+    """Raises a tensor's version, so that autograd notices if it had saved the old values."""
     if not is_tensor(array) or array.is_inference():
         return
     if increment := getattr(sys.modules["torch"].autograd.graph, "increment_version", None):

@@ -1,6 +1,6 @@
 """The passes as torch.library ops, attnd::forward, attnd::backward and attnd::append, with their gradients.
 
-PyTorch's dispatcher costs more than a launch, so a call that nothing traces goes around it."""
+PyTorch's dispatcher costs more than a launch, so a call that nothing traces bypasses it."""
 
 from __future__ import annotations
 
@@ -196,12 +196,12 @@ if HAS_CUSTOM_OPS:
 
 
 def flop_formulas(mode: Any) -> dict[Any, Any] | None:
-    """Those of a dispatch mode that counts FLOPs."""
+    """The table of formulas of a dispatch mode that counts FLOPs, or else None."""
     return getattr(getattr(mode, "counter", mode), "flop_registry", None)
 
 
 def _add_flop_formulas() -> None:
-    """To the counters that are open. Registering them ahead would import Triton into every program."""
+    """Adds them to the open counters. Registering them at import would import Triton into every program."""
     if is_compiling():
         return
     for mode in _get_current_dispatch_mode_stack():
@@ -342,8 +342,8 @@ def draw_rng_state(tensors: Tensors, scalars: Scalars) -> None:
         tensors["rng_state"] = new_rng_state(tensors["q"])
 
 
-def _append_apart(tensors: Tensors, scalars: Scalars) -> None:
-    """Leaves the forward op free of side effects."""
+def _append_separately(tensors: Tensors, scalars: Scalars) -> None:
+    """Appends with an op of its own, so that the forward op has no side effects."""
     taken = ("k", "v", "k_new", "v_new", "cu_seqlens_q", "k_lengths", "block_table")
     append = torch.ops.attnd.append.default if HAS_CUSTOM_OPS else _append_kernel
     append(
@@ -394,7 +394,7 @@ def forward(
         _expect_tensors(tensors)
         expect_custom_ops("compiling, tracing or a tensor subclass")
     if "k_new" in tensors or "v_new" in tensors:
-        _append_apart(tensors, scalars)
+        _append_separately(tensors, scalars)
     if are_real:
         results = _Recorded.apply(tensors, scalars, with_lse, *tensors.values())
         result, lse = results if with_lse else (results, None)

@@ -14,14 +14,14 @@ from typing import Any
 
 from . import _abi, _signals
 
-# How long a signal's handler may have to wait for its turn.
+# The longest delay before a signal's handler runs.
 _WAIT_MS = 50
 # A cancelled op ends with its slice. A daemon that takes this long is not answering.
 _CANCEL_SECONDS = 2
 
 
 def free_with(owner: object, free: Callable[[int], None], handle: int, parent: object = None) -> Any:
-    """Frees a handle when `owner` goes, or when the result is called, and keeps `parent` until then."""
+    """Frees a handle when `owner` is collected or the result is called, and keeps `parent` until then."""
     finalizer = weakref.finalize(owner, lambda _parent: _signals.call(free, handle), parent)
     # Other threads may still be running at exit, and the daemon frees what a closed connection held.
     finalizer.atexit = False

@@ -1,4 +1,4 @@
-"""The commands attnd and attnctl, which hand over to the programs that the package carries."""
+"""The commands attnd and attnctl, which execute the programs in the package."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from ._system import system
 
 
 def attnd() -> NoReturn:
-    system.become(_abi.program("attnd"), sys.argv[1:])
+    system.execute(_abi.program("attnd"), sys.argv[1:])
 
 
 def attnctl() -> NoReturn:
-    system.become(_abi.program("attnctl"), sys.argv[1:])
+    system.execute(_abi.program("attnctl"), sys.argv[1:])

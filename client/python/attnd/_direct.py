@@ -49,7 +49,7 @@ class Plan:
         described = {name: view.describe(data=view.address) for name, view in views.items()}
         self.scalars, self.shapes = dict(scalars), [view.shape for view in views.values()]
         self._tensors = tuple(described.values())
-        # A key holds a tensor by its identity, whatever becomes of its value.
+        # A scalar that is given as a tensor is hashed by identity, and its value may change.
         self.is_reusable = not any(isinstance(value, torch.Tensor) for value in scalars.values())
         self._op, self._failure = _op.encode(kind, described, scalars), _abi.Failure()
         self._op_address, self._failure_address = ctypes.addressof(self._op), ctypes.addressof(self._failure)

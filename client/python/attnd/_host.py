@@ -1,4 +1,4 @@
-"""Host arrays on their way to the daemon: in place if they lie in shared memory, and otherwise by a copy."""
+"""Passes host arrays to the daemon: in place if they lie in shared memory, and otherwise by a copy."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _SPARE_MOST_BYTES = 256 << 20
 
 
 def _compact(view: View) -> tuple[View, int]:
-    """Closes the gaps between a view's elements, and gives its bytes. A broadcast axis stays one."""
+    """The view without gaps between its elements, and its size in bytes. A broadcast axis stays broadcast."""
     strides, elements = list(view.strides), 1
     for axis in sorted(range(len(strides)), key=lambda axis: abs(strides[axis])):
         if strides[axis] != 0 and view.shape[axis] != 1:
@@ -84,7 +84,7 @@ class HostMemory:
         buffer = shared[after - 1][1]() if after else None
         return buffer if buffer and address < buffer.address + buffer.size else None
 
-    def _borrow(self, size: int) -> Buffer:
+    def _staging_buffer(self, size: int) -> Buffer:
         with contextlib.suppress(IndexError):
             spare = self._spares.pop()
             if spare.size >= size:
@@ -97,7 +97,7 @@ class HostMemory:
     def describe(
         self, kind: str, tensors: _op.Tensors, scalars: _op.Scalars
     ) -> Iterator[dict[str, _abi.Tensor]]:
-        """Describes the tensors in buffers, and afterwards brings back what the op wrote."""
+        """Describes the tensors in buffers, and afterwards copies back what the op wrote."""
         written = _op.written(kind, tensors)
         described, plain, views = {}, {}, {}
         for name, tensor in tensors.items():
@@ -117,7 +117,7 @@ class HostMemory:
         staging, copies = self._stage(plain)
         for name, (copy, size) in copies.items():
             described[name] = copy.describe(buffer=staging.handle, offset=copy.address - staging.address)
-            # A cache is read too, and what a packed output leaves alone must come back as it was.
+            # A cache is read too, and a packed output has rows that the op does not write.
             if name not in written or name in ("k", "v") or "cu_seqlens_q" in tensors:
                 _copy(copy, plain[name], size)
         yield described
@@ -132,9 +132,9 @@ class HostMemory:
             self._spares.append(staging)
 
     def _stage(self, plain: dict[str, View]) -> tuple[Buffer, dict[str, tuple[View, int]]]:
-        """Finds room for a copy of each view."""
+        """Places a copy of each view in one staging buffer."""
         compact = {name: _compact(view) for name, view in plain.items()}
-        staging = self._borrow(sum(size + _ALIGNMENT for _, size in compact.values()))
+        staging = self._staging_buffer(sum(size + _ALIGNMENT for _, size in compact.values()))
         address, copies = staging.address, {}
         for name, (view, size) in compact.items():
             copies[name] = view._replace(address=address), size

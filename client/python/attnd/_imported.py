@@ -1,4 +1,4 @@
-"""GPU tensors on their way to the daemon, which imports the allocations that they lie in."""
+"""Passes GPU tensors to the daemon, which imports the allocations that they lie in."""
 
 from __future__ import annotations
 
@@ -91,7 +91,7 @@ class Card:
             self._imports = {}
 
     def _import(self, name: str, address: int) -> Buffer:
-        # The daemon's mapping keeps memory from the GPU after PyTorch has freed it.
+        # The daemon's mapping keeps memory allocated after PyTorch has freed it.
         live = {segment["address"] for segment in torch.cuda.memory_snapshot()}  # type: ignore[no-untyped-call]
         self._imports = {
             number: buffer
@@ -115,7 +115,7 @@ class Card:
 
     @contextlib.contextmanager
     def describe(self, tensors: Tensors) -> Iterator[dict[str, _abi.Tensor]]:
-        """Describes the tensors, after waiting for the caller's stream: the daemon's does not follow it."""
+        """Describes the tensors. It waits for the caller's stream, which the daemon's is not ordered with."""
         described, held = {}, []
         with torch.cuda.device(self._index):
             if torch.cuda.is_current_stream_capturing():

@@ -28,13 +28,13 @@ _SERVICE_VARIABLES = (
     "JOURNAL_STREAM",
 )
 
-# The shell leaves the daemon to init, since it may outlive this process, and removes its folder after it.
+# The daemon may outlive this process, so it runs in a background shell, which then removes its folder.
 _LAUNCHER = '{ "$@"; rm -rf -- "$0"; } &'
 
 register_at_fork = os.register_at_fork
 
 
-def become(program: Path, arguments: list[str]) -> NoReturn:
+def execute(program: Path, arguments: list[str]) -> NoReturn:
     # Python ignores SIGPIPE, and a program would inherit that.
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     os.execv(program, [program.name, *arguments])

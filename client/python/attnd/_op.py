@@ -43,7 +43,7 @@ _WRITTEN = {
 
 
 def split(tensors: Tensors, options: Any) -> tuple[Tensors, Scalars]:
-    """Sorts a caller's arguments. None stands for one that is not given."""
+    """Separates a caller's tensors from its scalars. None stands for one that is not given."""
     tensors = {name: tensor for name, tensor in tensors.items() if tensor is not None}
     scalars: Scalars = {}
     for name, value in options.items():

@@ -1,4 +1,4 @@
-"""Makes room for an op's results, beside its inputs. On fake tensors, this is all that an op does.
+"""Allocates an op's results on its inputs' device. On fake tensors, this is all that an op does.
 
 Rows of a packed tensor that belong to no sequence are never written, so packed results start as zeros."""
 
@@ -20,7 +20,7 @@ def new_out(tensors: Tensors, width: int | None = None) -> Any:
 
 
 def new_lse(name: str, rows: Any, scalars: Scalars, *columns: int) -> Any:
-    """An lse for the tensor `rows`, or with 2 for `columns` its stats."""
+    """An lse for the tensor `rows`, or its stats if `columns` is 2."""
     if rows.ndim not in (3, 4):
         raise InvalidError(f"{name}: has {rows.ndim} axes but must have 4, or 3 if it is packed")
     *batch, length, heads, _ = rows.shape

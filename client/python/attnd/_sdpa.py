@@ -14,7 +14,7 @@ from ._op import Scalars, split
 
 
 def _is_causal_bias(mask: Tensor | None) -> bool:
-    """Goes by name, since importing torch.nn.attention.bias takes seconds."""
+    """Compares the type's name, since importing torch.nn.attention.bias takes seconds."""
     return type(mask).__name__ == "CausalBias"
 
 

@@ -45,7 +45,7 @@ class Connection:
 
 
 class Session:
-    """What the caller or the environment asked for, and the connection that came of it."""
+    """What the caller or the environment asked for, and the connection made for it."""
 
     def __init__(
         self, socket: str | None, device: str | None, interactive: bool, direct: bool | None

@@ -32,7 +32,7 @@ def register_at_fork(**_: Callable[[], object]) -> None:
     """There is no fork()."""
 
 
-def become(program: Path, arguments: list[str]) -> NoReturn:
+def execute(program: Path, arguments: list[str]) -> NoReturn:
     """There is no exec() either. The program gets Ctrl-C from the console too, and decides what follows."""
     for number in (signal.SIGINT, signal.SIGBREAK):
         signal.signal(number, lambda *_: None)

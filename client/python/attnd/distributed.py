@@ -1,6 +1,6 @@
 """Ring attention: one sequence spread over the ranks of a torch.distributed group.
 
-Each rank keeps its queries while the keys and values go round the ring, and merges what each visit yields.
+Each rank keeps its queries while the keys and values go round the ring, and merges the result of each step.
 
 With P ranks the sequence is cut into 2P chunks, and rank r holds chunks r and 2P - 1 - r. Under a causal mask
 every rank then has the same work at every step. With `balanced=False`, rank r holds the r-th of P chunks.
@@ -34,7 +34,7 @@ class _Ring:
         return [rank, self.chunk_count - 1 - rank] if self.balanced else [rank]
 
     def start_shift(self, tensors: Sequence[Tensor], tag: int) -> _Shift:
-        """Starts sending tensors to the next rank, and receiving their like from the one before."""
+        """Starts sending tensors to the next rank, and receiving ones of their shapes from the one before."""
         if self.size == 1:
             return _Shift(list(tensors), [])
         assert self.group is not None
@@ -46,8 +46,8 @@ class _Ring:
             transfers.append(dist.P2POp(dist.irecv, incoming, before, self.group, tag + index))
         return _Shift(received, dist.batch_isend_irecv(transfers))
 
-    def visits(self, k: Tensor, v: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
-        """Each rank's keys and values in turn. The next ones travel while the caller computes."""
+    def steps(self, k: Tensor, v: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
+        """Each rank's keys and values in turn. The next ones are sent while the caller computes."""
         k, v = k.contiguous(), v.contiguous()
         for step in range(self.size - 1):
             shift = self.start_shift((k, v), tag=0)
@@ -79,7 +79,7 @@ class _Shift:
 
 
 def _operands(tensors: Tensors, k: Tensor, v: Tensor, rows: slice, keys: slice, part: Scalars) -> Tensors:
-    """Only the part in which a chunk meets itself has the sinks, so that they count once."""
+    """Only the part in which a chunk attends to itself has the sinks, so that they count once."""
     operands = tensors | {"q": tensors["q"][:, rows], "k": k[:, keys], "v": v[:, keys]}
     if part["q_start"] != part["k_start"]:
         operands.pop("sinks", None)
@@ -91,7 +91,7 @@ def _forward(ring: _Ring, tensors: Tensors, scalars: Scalars) -> tuple[Tensor, T
     out = q.new_empty((*q.shape[:3], tensors["v"].shape[3]), dtype=torch.float32)
     stats = _results.new_lse("q", q, scalars, 2)
     begun = set()
-    for owner, k, v in ring.visits(tensors["k"], tensors["v"]):
+    for owner, k, v in ring.steps(tensors["k"], tensors["v"]):
         for rows, keys, part in ring.pairs(owner, q.shape[1], scalars):
             total = {"out": out[:, rows], "stats": stats[:, :, rows]}
             operands = _operands(tensors, k, v, rows, keys, part)
@@ -109,12 +109,12 @@ def _forward(ring: _Ring, tensors: Tensors, scalars: Scalars) -> tuple[Tensor, T
 def _backward(
     ring: _Ring, tensors: Tensors, scalars: Scalars, out: Tensor, stats: Tensor, dout: Tensor
 ) -> Tensors:
-    """The sums for dk and dv follow their keys round the ring, and one more step brings them home."""
+    """The sums for dk and dv follow their keys round the ring, and a last step returns them to the owner."""
     names = [name for name in ("q", "k", "v", "sinks") if name in tensors]
     sums = {name: tensors[name].new_zeros(tensors[name].shape, dtype=torch.float32) for name in names}
     shift = _Shift([sums["k"], sums["v"]], [])
-    for owner, k, v in ring.visits(tensors["k"], tensors["v"]):
-        visitors = []
+    for owner, k, v in ring.steps(tensors["k"], tensors["v"]):
+        contributions = []
         for rows, keys, part in ring.pairs(owner, k.shape[1], scalars):
             results = {"out": out[:, rows], "stats": stats[:, :, rows], "dout": dout[:, rows]}
             gradients = _autograd.run_backward(
@@ -123,9 +123,9 @@ def _backward(
             sums["q"][:, rows] += gradients["dq"]
             if "dsinks" in gradients:
                 sums["sinks"] += gradients["dsinks"]
-            visitors.append((keys, gradients["dk"], gradients["dv"]))
+            contributions.append((keys, gradients["dk"], gradients["dv"]))
         dk, dv = shift.wait()
-        for keys, dk_part, dv_part in visitors:
+        for keys, dk_part, dv_part in contributions:
             dk[:, keys] += dk_part
             dv[:, keys] += dv_part
         shift = ring.start_shift((dk, dv), tag=2)
