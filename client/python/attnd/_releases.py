@@ -39,7 +39,5 @@ is_autocast_enabled: Callable[[str], bool] = (
 get_autocast_dtype: Callable[[str], torch.dtype] = (
     _torch.get_autocast_dtype if HAS_CUSTOM_OPS else _old_get_autocast_dtype
 )
-any_requires_grad: Callable[..., bool] = (
-    _torch._C._any_requires_grad if HAS_CUSTOM_OPS else _old_any_requires_grad
-)
+any_requires_grad: Callable[..., bool] = getattr(_torch._C, "_any_requires_grad", _old_any_requires_grad)
 is_jit_tracing: Callable[[], Any] = _torch._C._is_tracing if HAS_CUSTOM_OPS else _torch._C._get_tracing_state
