@@ -24,7 +24,18 @@ static struct gpu_target target = {GPU_HOPPER, 2, 227 * KIB};
 
 static const char *module_folder;
 static struct noise noise;
-static unsigned merges; /* launched so far */
+
+/* Counts the launches of the modules whose names hold a text. */
+static struct {
+    const char *text;
+    unsigned launches;
+} watched;
+
+static void watch(const char *text)
+{
+    watched.text = text;
+    watched.launches = 0;
+}
 
 /* All of a test's tensors and workspaces lie here, with poison between them and between their rows. */
 static struct {
@@ -37,7 +48,8 @@ static struct {
 static void set_up(void)
 {
     memset(arena.bytes, POISON, sizeof arena.bytes);
-    arena.used = arena.tensor_count = merges = 0;
+    arena.used = arena.tensor_count = 0;
+    watch("");
     target.processors = 2;
 }
 
@@ -106,7 +118,7 @@ static void model_launch(struct gpu_stream *stream, const struct gpu_launch *lau
     char path[4096];
 
     (void)stream;
-    merges += strcmp(launch->module, "hopper_merge") == 0;
+    watched.launches += strstr(launch->module, watched.text) != NULL;
     snprintf(path, sizeof path, "%s/%s.so", module_folder, launch->module);
     void *module = dlopen(path, RTLD_NOW);
     ck_assert_msg(module, "%s", dlerror());
@@ -220,6 +232,22 @@ START_TEST(each_module_is_right)
 {
     judge_both_passes(forward_op(dim_classes[_i].dtype, (struct sizes){2, 2, 1, 129, 257, dim_classes[_i].dim,
                                                                        dim_classes[_i].dim_v}));
+}
+END_TEST
+
+START_TEST(tiles_fit_short_sequences)
+{
+    static const struct {
+        int64_t queries, keys;
+        const char *module;
+    } cases[] = {
+        {100, 128, "forward_bf16_64_short"}, {100, 77, "64_few_keys"}, {250, 77, "dq_bf16_64_short"}};
+    attnd_op op = dim_class_op(0, 4, cases[_i / 2].queries, cases[_i / 2].keys);
+
+    op.causal = _i % 2;
+    watch(cases[_i / 2].module);
+    judge_both_passes(op);
+    ck_assert_uint_eq(watched.launches, 1);
 }
 END_TEST
 
@@ -403,14 +431,15 @@ static bool sees_by_tile(int64_t head, int64_t query, int64_t key)
 
 START_TEST(a_mask_hides_scores)
 {
-    attnd_op op = dim_class_op(_i % WIDTHS, 2, 270, 330);
+    const int64_t queries = _i < WIDTHS ? 270 : 250;
+    attnd_op op = dim_class_op(_i % WIDTHS, 2, queries, 330);
 
     if (_i < WIDTHS)
-        op.mask = drawn_mask(BLANK(ATTND_BOOL, 1, 2, 270, 330), sees_by_tile);
+        op.mask = drawn_mask(BLANK(ATTND_BOOL, 1, 2, queries, 330), sees_by_tile);
     else if (_i % 2)
         op.mask = drawn_mask(BLANK(ATTND_BOOL, 1, 2, 1, 330), sees_unpadded);
     else
-        op.mask = drawn_mask(BLANK(ATTND_BOOL, 1, 1, 270, 330), sees_own_document);
+        op.mask = drawn_mask(BLANK(ATTND_BOOL, 1, 1, queries, 330), sees_own_document);
     op.window_left = _i % 3 ? 0 : 150;
     judge_both_passes(op);
 }
@@ -576,13 +605,14 @@ START_TEST(a_few_long_work_tiles_are_split)
     attnd_op op = dim_class_op(_i % WIDTHS, 1, few_keys ? 900 : 40, few_keys ? 40 : 900);
 
     target.processors = 3;
+    watch("merge");
     op.sinks = filled(BLANK(ATTND_FP32, 1), 3);
     op.mask = _i == 1 ? drawn_mask(BLANK(ATTND_BOOL, 1, 1, 1, 900), sees_ends) : NULL;
     judge(&op);
-    ck_assert_uint_eq(merges, !few_keys);
+    ck_assert_uint_eq(watched.launches, !few_keys);
     op = backward_of(op, filled(like(op.out), 1));
     judge(&op);
-    ck_assert_uint_gt(merges, !few_keys);
+    ck_assert_uint_gt(watched.launches, !few_keys);
 }
 END_TEST
 
@@ -597,6 +627,7 @@ int main(int argc, char **argv)
     tcase_set_timeout(tests, 120);
     tcase_add_checked_fixture(tests, set_up, assert_guards_are_whole);
     tcase_add_loop_test(tests, each_module_is_right, 0, ARRAY_SIZE(dim_classes));
+    tcase_add_loop_test(tests, tiles_fit_short_sequences, 0, 6);
     tcase_add_loop_test(tests, windows_hide_keys_in_any_alignment, 0, ARRAY_SIZE(dim_classes));
     tcase_add_loop_test(tests, the_score_rules_apply, 0, ARRAY_SIZE(dim_classes));
     tcase_add_loop_test(tests, an_unseen_key_may_be_nan, 0, WIDTHS);

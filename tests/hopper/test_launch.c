@@ -206,19 +206,23 @@ START_TEST(every_work_tile_runs_once_however_a_job_is_sliced)
 }
 END_TEST
 
-/* run_job() checks each module against the card's limits and the threads that it is built for. */
 START_TEST(every_variant_has_its_modules)
 {
+    static const char *const passes[HOPPER_PASSES] = {"forward", "dv", "dk", "dkdv", "dq"};
     const struct hopper_variant *variant = &hopper_variants[_i / 2];
+    char module[64];
 
-    for (int backward = 0; backward <= (variant->passes[HOPPER_DQ].rows > 0); backward++) {
-        struct job job = job_of(backward ? JOB_BACKWARD : JOB_FORWARD, 1, 300, 300, variant->dim,
-                                _i % 2 ? TYPE_BF16 : TYPE_FP16);
-
-        job.dim_v = variant->dim_v;
-        job.features = variant->general ? FEATURE_DROPOUT : 0;
-        run_job(&job, UINT64_MAX, COUNTERS);
-        ck_assert_ptr_nonnull(strstr(recorder.passes[0].module, variant->name));
+    for (enum hopper_pass pass = 0; pass < HOPPER_PASSES; pass++) {
+        if (variant->passes[pass].rows == 0)
+            continue;
+        snprintf(module, sizeof module, "hopper_%s_%s_%s", passes[pass], _i % 2 ? "bf16" : "fp16",
+                 variant->name);
+        check_module(&(struct gpu_launch){
+            .module = module,
+            .kernel = "hopper_pass",
+            .threads = (variant->passes[pass].consumers + 1) * WARPGROUP_THREADS,
+            .shared_bytes = pass_layout(variant, pass).end,
+        });
     }
 }
 END_TEST

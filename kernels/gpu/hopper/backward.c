@@ -173,7 +173,7 @@ KERNEL_INLINE void consumer_prepare(struct consumer *consumer, const struct pass
         consumer->visible = visible_of(arguments, segment, cursor->flags, cursor->first);
     if (!has_dropout(&arguments->job) || cursor->flags & SEGMENT_HIDDEN)
         return;
-    if (PASS == HOPPER_DQ && arguments->keep_bits)
+    if (!KEEPS_KEYS && arguments->keep_bits)
         consumer->keep = keep_load(arguments, segment, cursor->first);
     else
         consumer->keep = keep_draw(arguments, segment, cursor->first);

@@ -1,6 +1,4 @@
-/* What comes before the backward passes: the statistics for each query, and from the statistics the sinks'
- * gradient.
- */
+/* What comes before the backward passes: each query's statistics, and from those the sinks' gradient. */
 #include "kernels/gpu/hopper/lanes.h"
 #include "kernels/gpu/hopper/pass.h"
 #include "kernels/gpu/hopper/rules.h"
@@ -13,20 +11,38 @@ KERNEL_INLINE float words_dot(enum element_type type, u32x4 a, u32x4 b, float su
     return sum;
 }
 
-/* This lane's part of out . dout. */
-KERNEL_INLINE float lane_delta(const struct job *job, int32_t sequence, int32_t head, int32_t row)
+/* out . dout for the lane's row, of the 32 from `first`. Each group of lanes goes through its own rows
+ * together, so that it loads whole cache lines. Rows past `last` repeat that one. */
+KERNEL_INLINE float lane_delta(const struct job *job, enum element_type type, int32_t sequence, int32_t head,
+                               int32_t first, int32_t last)
 {
-    const GLOBAL uint16_t *out = VIEW_AT(const uint16_t, &job->out, sequence, head, row, 0);
-    const GLOBAL uint16_t *dout = VIEW_AT(const uint16_t, &job->dout, sequence, head, row, 0);
-    float sum = 0;
+    const GLOBAL uint16_t *out = VIEW_AT(const uint16_t, &job->out, sequence, head, 0, 0);
+    const GLOBAL uint16_t *dout = VIEW_AT(const uint16_t, &job->dout, sequence, head, 0, 0);
+    int32_t within = (int32_t)(lane_index() % BWD_STATS_LANES),
+            group = first + (int32_t)lane_index() - within;
+    float sums[BWD_STATS_LANES] = {0}, delta = 0;
 
-    for (int column = (int)(thread_index() % BWD_STATS_LANES) * VECTOR_ELEMENTS; column < (int)job->dim_v;
+    NO_UNROLL
+    for (int column = within * VECTOR_ELEMENTS; column < (int)job->dim_v;
          column += BWD_STATS_LANES * VECTOR_ELEMENTS) {
-        u32x4 a = *(const GLOBAL u32x4 *)(out + column), b = *(const GLOBAL u32x4 *)(dout + column);
+        u32x4 a[BWD_STATS_LANES], b[BWD_STATS_LANES];
 
-        sum = job->out.type == TYPE_BF16 ? words_dot(TYPE_BF16, a, b, sum) : words_dot(TYPE_FP16, a, b, sum);
+        UNROLL
+        for (int i = 0; i < BWD_STATS_LANES; i++) {
+            a[i] = *(const GLOBAL u32x4 *)(out + MIN(group + i, last) * job->out.row + column);
+            b[i] = *(const GLOBAL u32x4 *)(dout + MIN(group + i, last) * job->dout.row + column);
+        }
+        UNROLL
+        for (int i = 0; i < BWD_STATS_LANES; i++)
+            sums[i] = words_dot(type, a[i], b[i], sums[i]);
     }
-    return sum;
+    UNROLL
+    for (int i = 0; i < BWD_STATS_LANES; i++) {
+        float sum = wave_sum(sums[i], BWD_STATS_LANES);
+
+        delta = i == within ? sum : delta;
+    }
+    return delta;
 }
 
 /* Writes every row's statistics, whether a sequence claims the row or not: the offsets that say so may change
@@ -36,8 +52,8 @@ KERNEL void hopper_bwd_stats(const struct bwd_stats_arguments arguments)
     const struct job *job = &arguments.job;
     uint32_t heads = (uint32_t)job->heads, groups = DIV_UP(arguments.rows, BWD_STATS_WARP_ROWS);
     uint32_t warp = block_index() * SMALL_WARPS + wave_index(), group = warp / heads;
-    uint32_t wanted = group % groups * BWD_STATS_WARP_ROWS + lane_index() / BWD_STATS_LANES;
-    int32_t head = (int32_t)(warp % heads), row = (int32_t)MIN(wanted, arguments.rows - 1);
+    int32_t first = (int32_t)(group % groups * BWD_STATS_WARP_ROWS), wanted = first + (int32_t)lane_index();
+    int32_t head = (int32_t)(warp % heads), last = (int32_t)arguments.rows - 1, row = MIN(wanted, last);
     int32_t sequence = (int32_t)(group / groups);
 
     if (sequence >= (int32_t)arguments.sequences)
@@ -46,13 +62,14 @@ KERNEL void hopper_bwd_stats(const struct bwd_stats_arguments arguments)
     float max = *VIEW_AT(const float, &job->stats.max, sequence, head, row, 0);
     float sum =
         view_is_present(&job->stats.sum) ? *VIEW_AT(const float, &job->stats.sum, sequence, head, row, 0) : 1;
-    float delta = wave_sum(lane_delta(job, sequence, head, row), BWD_STATS_LANES) / dropout_factor(job);
+    float delta = job->out.type == TYPE_BF16 ? lane_delta(job, TYPE_BF16, sequence, head, first, last)
+                                             : lane_delta(job, TYPE_FP16, sequence, head, first, last);
     float log2_sum = fast_log2(sum);
-    f32x4 stats = {__builtin_fmaf(max, SCORE_LOG2E, log2_sum), delta, max, log2_sum};
+    f32x4 stats = {__builtin_fmaf(max, SCORE_LOG2E, log2_sum), delta / dropout_factor(job), max, log2_sum};
 
     if (warp == 0 && wanted == 0)
         *(GLOBAL uint32_t *)arguments.counter = 0;
-    if (wanted < arguments.rows && thread_index() % BWD_STATS_LANES == 0)
+    if (wanted <= last)
         *(GLOBAL f32x4 *)VIEW_AT(float, &arguments.bwd_stats, sequence, head, row, 0) =
             max == -INFINITE ? (f32x4){0} : stats;
 }

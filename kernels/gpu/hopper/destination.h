@@ -49,7 +49,7 @@ KERNEL_INLINE void destination_fill(SHARED struct destination *to, const struct 
     if (pass_has_values(PASS))
         to->values = is_split ? partial_rows(arguments, work, PARTIAL_LAYOUT.values)
                               : view_rows(KEEPS_KEYS ? &job->dv : &job->out, work);
-    if (PASS != HOPPER_FORWARD)
+    if (!IS_FORWARD)
         return;
     to->lse = is_split ? (struct rows){0} : view_rows(&job->lse, work);
     to->max =

@@ -15,7 +15,7 @@
 static enum hopper_pass next_pass(const struct operands *operands, unsigned pass)
 {
     while (pass < HOPPER_PASSES && (operands->variant->passes[pass].rows == 0 ||
-                                    (pass == HOPPER_FORWARD) != (operands->job.kind == JOB_FORWARD)))
+                                    pass_is_forward(pass) != (operands->job.kind == JOB_FORWARD)))
         pass++;
     return pass;
 }

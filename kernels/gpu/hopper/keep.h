@@ -95,7 +95,7 @@ KERNEL_INLINE struct keep keep_draw(const struct pass_arguments *arguments,
             (job->k_start + (KEEPS_KEYS ? row : first + 64 * word)) >> DROPOUT_GROUP_BITS);
     UNROLL
     for (int word = 0; word < STEP_WORDS; word++) {
-        if (PASS == HOPPER_DKDV && arguments->keep_bits && first + 64 * word < job->seq_q)
+        if (KEEPS_KEYS && arguments->keep_bits && first + 64 * word < job->seq_q)
             keep_tile(arguments, segment, row, first + 64 * word)[thread % WARPGROUP_THREADS] =
                 keep.words[word];
         keep.words[word] = blocks_transpose(keep.words[word], thread);

@@ -89,8 +89,8 @@ static void encode_maps(struct gpu_stream *stream, const struct schedule *schedu
     }
 }
 
-static void pass_launch(struct gpu_stream *stream, const struct hopper_variant *variant,
-                        const struct schedule *schedule, const struct pass_arguments *arguments)
+static void pass_launch(struct gpu_stream *stream, const struct schedule *schedule,
+                        const struct pass_arguments *arguments)
 {
     static const char *const passes[HOPPER_PASSES] = {[HOPPER_FORWARD] = "forward",
                                                       [HOPPER_DV] = "dv",
@@ -100,13 +100,13 @@ static void pass_launch(struct gpu_stream *stream, const struct hopper_variant *
     char module[64];
 
     snprintf(module, sizeof module, "hopper_%s_%s_%s", passes[schedule->pass],
-             arguments->job.k.type == TYPE_BF16 ? "bf16" : "fp16", variant->name);
+             arguments->job.k.type == TYPE_BF16 ? "bf16" : "fp16", schedule->variant->name);
     stream->launch(stream, &(struct gpu_launch){
                                .module = module,
                                .kernel = "hopper_pass",
                                .blocks = MIN(schedule->blocks, arguments->work_count),
                                .threads = (schedule->shape->consumers + 1) * WARPGROUP_THREADS,
-                               .shared_bytes = pass_layout(variant, schedule->pass).end,
+                               .shared_bytes = pass_layout(schedule->variant, schedule->pass).end,
                                .arguments = arguments,
                                .argument_bytes = sizeof *arguments,
                            });
@@ -121,7 +121,7 @@ static void merge_launch(struct gpu_stream *stream, const struct operands *opera
         .dx = pass_keeps_keys(schedule->pass) ? job->dk : job->dq,
         .values = schedule->pass == HOPPER_FORWARD ? job->out : job->dv,
         .order = schedule->order,
-        .layout = partial_layout(operands->variant, schedule->pass),
+        .layout = partial_layout(schedule->variant, schedule->pass),
         .partials = operands->end,
         .rows = schedule->shape->rows,
         .length = pass_resident_length(schedule->pass, &schedule->span),
@@ -162,7 +162,7 @@ bool hopper_pass_enqueue(const struct gpu_target *target, struct gpu_stream *str
     if (pass == HOPPER_FORWARD && schedule.needs_counter && !stream->counters)
         stream->zero(stream, counter, HOPPER_COUNTER_BYTES);
     encode_maps(stream, &schedule, &arguments);
-    pass_launch(stream, operands->variant, &schedule, &arguments);
+    pass_launch(stream, &schedule, &arguments);
     if (ends && schedule.order.splits.value > 1)
         merge_launch(stream, operands, &schedule);
     run->cursor[1] = ends ? 0 : end;

@@ -103,10 +103,10 @@ KERNEL_INLINE void segment_load(const struct job *job, uint64_t maps, struct rin
         if (ring->name == RING_STREAM)
             barrier_arrive(BARRIER(nearly_loaded),
                            step == segment->steps - 1 && segment->flags & SEGMENT_LAST);
-        if (with_bias && PASS == HOPPER_FORWARD)
+        if (with_bias && IS_FORWARD)
             bias_load(maps, bias, segment, step);
         stream_load(maps, ring, from);
-        if (with_bias && PASS != HOPPER_FORWARD)
+        if (with_bias && !IS_FORWARD)
             bias_load(maps, bias, segment, step);
     }
 }

@@ -11,6 +11,8 @@ endforeach
 # The passes of each variant and their consumers, as in shapes.h.
 foreach variant, passes : {
   '64': {'forward': 4, 'dq': 2, 'dkdv': 2},
+  '64_short': {'forward': 2, 'dq': 4},
+  '64_few_keys': {'forward': 2},
   '128': {'forward': 2, 'dq': 2, 'dkdv': 2},
   '192_128': {'forward': 2, 'dq': 2, 'dkdv': 2},
   '192': {'forward': 2, 'dq': 2, 'dk': 2, 'dv': 2},

@@ -12,6 +12,7 @@
 #define STEP (SHAPE.step)
 #define ROW_GROUPS (SHAPE.rows / WARPGROUP_ROWS)
 #define DIM_SPLITS (SHAPE.consumers / ROW_GROUPS) /* consumers that share a row group */
+#define IS_FORWARD pass_is_forward(PASS)
 #define KEEPS_KEYS pass_keeps_keys(PASS)
 
 /* Arrays of registers have the largest size that any module needs. The compiler drops the rest. */

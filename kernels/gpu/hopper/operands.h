@@ -11,7 +11,7 @@
 
 struct operands {
     struct job job; /* the caller's, but for the tensors that are copied and the heads that become rows */
-    const struct hopper_variant *variant;
+    const struct hopper_variant *variant; /* the first that can serve the job */
     bool gathers, copies_bias;
     uint64_t table, keep_bits;
     struct view bwd_stats;

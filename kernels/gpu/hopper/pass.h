@@ -49,7 +49,7 @@ struct pass_shape {
     int stages[RINGS];
     bool ping_pong;
     int producer_registers; /* for each thread; the consumers share the rest */
-    int step_ns;            /* as measured, for estimates */
+    int step_ns, tile_ns;   /* for estimates: of a step, and of opening and closing a work tile */
 };
 
 struct hopper_variant {
@@ -60,6 +60,11 @@ struct hopper_variant {
 };
 
 #include "kernels/gpu/hopper/shapes.h"
+
+KERNEL_INLINE bool pass_is_forward(enum hopper_pass pass)
+{
+    return pass == HOPPER_FORWARD;
+}
 
 KERNEL_INLINE bool pass_keeps_keys(enum hopper_pass pass)
 {
@@ -279,10 +284,10 @@ struct pass_arguments {
 /* The small kernels that come before or after a pass. */
 #define SMALL_THREADS 256
 #define SMALL_WARPS (SMALL_THREADS / 32)
-#define BWD_STATS_LANES 8                          /* that share a row */
-#define BWD_STATS_WARP_ROWS (32 / BWD_STATS_LANES) /* of one head, so that their statistics are adjacent */
-#define VECTOR_ELEMENTS 8                          /* of 16 bits, in one load or store */
-#define MERGE_COLUMNS 4                            /* of each thread */
+#define BWD_STATS_LANES 8 /* that share a row */
+#define BWD_STATS_WARP_ROWS 32
+#define VECTOR_ELEMENTS 8 /* of 16 bits, in one load or store */
+#define MERGE_COLUMNS 4   /* of each thread */
 
 struct gather_arguments {
     struct job job;

@@ -159,21 +159,28 @@ KERNEL_INLINE SHARED struct destination *destination_at(uint32_t number)
 /* One thread's place in a ring of tiles. */
 struct ring {
     enum ring_name name;
-    uint32_t stage, parity;
+    uint32_t position; /* goes twice round the stages, which gives the parity without a register of its own */
 };
+
+KERNEL_INLINE uint32_t ring_parity(const struct ring *ring)
+{
+    return ring->position >= (uint32_t)SHAPE.stages[ring->name];
+}
+
+KERNEL_INLINE uint32_t ring_stage(const struct ring *ring)
+{
+    return ring->position - ring_parity(ring) * SHAPE.stages[ring->name];
+}
 
 KERNEL_INLINE void ring_advance(struct ring *ring)
 {
-    bool wraps = ring->stage == (uint32_t)SHAPE.stages[ring->name] - 1;
-
-    ring->stage = wraps ? 0 : ring->stage + 1;
-    ring->parity ^= wraps;
+    ring->position = ring->position == 2U * SHAPE.stages[ring->name] - 1 ? 0 : ring->position + 1;
 }
 
 KERNEL_INLINE uint32_t ring_tile(const struct ring *ring)
 {
     return shared_address(gpu_shared) + LAYOUT.rings[ring->name] +
-           ring->stage * LAYOUT.stage_bytes[ring->name];
+           ring_stage(ring) * LAYOUT.stage_bytes[ring->name];
 }
 
 /* A stage of the resident ring holds both of that side's tensors. */
@@ -184,27 +191,27 @@ KERNEL_INLINE uint32_t ring_resident_tile(const struct ring *ring, int tensor)
 
 KERNEL_INLINE SHARED struct bwd_stats *ring_bwd_stats(const struct ring *ring)
 {
-    return (SHARED struct bwd_stats *)(gpu_shared + LAYOUT.bwd_stats) + ring->stage * STEP;
+    return (SHARED struct bwd_stats *)(gpu_shared + LAYOUT.bwd_stats) + ring_stage(ring) * STEP;
 }
 
 KERNEL_INLINE void ring_wait(const struct ring *ring)
 {
-    barrier_wait(BARRIER(full[ring->name][ring->stage]), ring->parity);
+    barrier_wait(BARRIER(full[ring->name][ring_stage(ring)]), ring_parity(ring));
 }
 
 /* By a whole warp, which then moves to the next stage. */
 KERNEL_INLINE void ring_release(struct ring *ring)
 {
-    barrier_arrive(BARRIER(empty[ring->name][ring->stage]), lane_index() == 0);
+    barrier_arrive(BARRIER(empty[ring->name][ring_stage(ring)]), lane_index() == 0);
     ring_advance(ring);
 }
 
 /* Waits until the stage may be filled. Returns the barrier at which its bytes are to be counted. */
 KERNEL_INLINE uint32_t ring_reserve(const struct ring *ring, uint32_t extra_bytes)
 {
-    uint32_t full = BARRIER(full[ring->name][ring->stage]);
+    uint32_t full = BARRIER(full[ring->name][ring_stage(ring)]);
 
-    barrier_wait(BARRIER(empty[ring->name][ring->stage]), ring->parity ^ 1);
+    barrier_wait(BARRIER(empty[ring->name][ring_stage(ring)]), ring_parity(ring) ^ 1);
     barrier_arrive_expecting(full, LAYOUT.stage_bytes[ring->name] + extra_bytes);
     return full;
 }

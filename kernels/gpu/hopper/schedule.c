@@ -53,10 +53,10 @@ static uint32_t mean_steps(const struct schedule *schedule)
     return (uint32_t)DIV_UP(sum, COST_SAMPLES);
 }
 
-/* The time of a work tile. Opening and closing it costs about a step. */
+/* The time of a work tile. */
 static uint64_t steps_ns(const struct schedule *schedule, uint64_t steps)
 {
-    return (steps * schedule->streamed_heads + 1) * schedule->shape->step_ns;
+    return steps * schedule->streamed_heads * schedule->shape->step_ns + schedule->shape->tile_ns;
 }
 
 static uint32_t section_heads(const struct schedule *schedule, const struct job *job)
@@ -116,13 +116,13 @@ static bool may_split(const struct schedule *schedule, const struct job *job, ui
            (!(job->features & FEATURES_MASK_TABLE) || schedule->work_count < processors);
 }
 
-struct schedule hopper_schedule_of(const struct gpu_target *target, const struct operands *operands,
-                                   enum hopper_pass pass)
+static struct schedule schedule_on(const struct gpu_target *target, const struct job *job,
+                                   const struct hopper_variant *variant, enum hopper_pass pass)
 {
-    const struct job *job = &operands->job;
     struct schedule schedule = {
         .pass = pass,
-        .shape = &operands->variant->passes[pass],
+        .variant = variant,
+        .shape = &variant->passes[pass],
         .span = hopper_longest_span(job),
         .streamed_heads = pass_keeps_keys(pass) ? job->heads / job->kv_heads : 1,
         .cost_ns = HOPPER_LAUNCH_NS,
@@ -145,13 +145,31 @@ struct schedule hopper_schedule_of(const struct gpu_target *target, const struct
 
     if (may_split(&schedule, job, target->processors))
         split_last_round(&schedule, target->processors,
-                         rows * sizeof(float) * partial_layout(operands->variant, pass).end);
+                         rows * sizeof(float) * partial_layout(variant, pass).end);
     schedule.blocks = MIN(schedule.work_count, target->processors);
     schedule.needs_counter = !even && schedule.work_count > schedule.blocks;
     schedule.cost_ns += steps_ns(&schedule, mean_steps(&schedule)) * DIV_UP(order->unsplit, schedule.blocks);
     schedule.least_ns =
         steps_ns(&schedule, DIV_UP(most_steps(&schedule), order->unsplit ? 1 : order->splits.value));
     return schedule;
+}
+
+struct schedule hopper_schedule_of(const struct gpu_target *target, const struct operands *operands,
+                                   enum hopper_pass pass)
+{
+    const struct hopper_variant *first = operands->variant, *end = hopper_variants + VARIANTS;
+    struct schedule best = schedule_on(target, &operands->job, first, pass);
+
+    for (const struct hopper_variant *other = first + 1;
+         other < end && other->dim == first->dim && other->dim_v == first->dim_v; other++) {
+        if (other->passes[pass].rows == 0)
+            continue;
+
+        struct schedule schedule = schedule_on(target, &operands->job, other, pass);
+        if (schedule.cost_ns < best.cost_ns)
+            best = schedule;
+    }
+    return best;
 }
 
 uint32_t hopper_schedule_slice(const struct schedule *schedule, uint32_t first, uint64_t *budget_ns)

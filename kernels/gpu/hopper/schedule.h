@@ -6,6 +6,7 @@
 
 struct schedule {
     enum hopper_pass pass;
+    const struct hopper_variant *variant;
     const struct pass_shape *shape;
     struct span span;
     struct work_order order;
