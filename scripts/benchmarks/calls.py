@@ -82,7 +82,7 @@ def _flex(case: Case, visible: Visibility, device: torch.device) -> Attention:
         device=str(device),
     )
     torch.compiler.reset()
-    compiled: Attention = torch.compile(flex_attention.flex_attention, dynamic=False)  # type: ignore[assignment]
+    compiled: Attention = torch.compile(flex_attention.flex_attention, dynamic=False)
     return functools.partial(compiled, block_mask=blocks, enable_gqa=case.heads != case.kv_heads)
 
 
