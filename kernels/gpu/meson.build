@@ -4,6 +4,7 @@ gpu_host_sources = files(
   'attention/dbias_method.c',
   'attention/forward_method.c',
   'attention/launch.c',
+  'attention/short_backward_method.c',
   'attention/splits.c',
   'mask/launch.c',
   'modules.c',

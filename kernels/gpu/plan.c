@@ -8,9 +8,16 @@
 
 /* The most specialised come first. */
 static const struct gpu_method *const methods[] = {
-    &gpu_short_forward_method, &hopper_method,           &gpu_forward_method,
-    &gpu_backward_method,      &gpu_append_method,       &gpu_copy_method,
-    &gpu_merge_method,         &gpu_dropout_mask_method, NULL,
+    &gpu_short_forward_method,
+    &gpu_short_backward_method,
+    &hopper_method,
+    &gpu_forward_method,
+    &gpu_backward_method,
+    &gpu_append_method,
+    &gpu_copy_method,
+    &gpu_merge_method,
+    &gpu_dropout_mask_method,
+    NULL,
 };
 
 /* Among the methods that list these features. */

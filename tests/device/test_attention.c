@@ -210,6 +210,24 @@ START_TEST(a_short_chunk_over_many_keys_is_right)
 }
 END_TEST
 
+/* With no bias, one for each sequence, and one for all. The last sequence's mask hides everything. */
+START_TEST(short_sequences_get_every_gradient)
+{
+    const int64_t length = _i % 2 ? 49 : 64, dim = _i % 4 < 2 ? 32 : 56;
+    const struct sizes n = {_i == 5 ? 25 : 3, 2, 2, length, length, dim, dim - 8};
+    attnd_op op = forward_op(_i < 3 ? ATTND_FP16 : ATTND_BF16, n);
+
+    op.causal = _i == 0 || _i == 4;
+    if (_i % 3 > 0) {
+        op.bias = DENSE(op.q->dtype, _i % 3 == 1 ? n.batch : 1, n.heads, length, length);
+        op.mask = DENSE(ATTND_BOOL, n.batch, 1, 1, length);
+        for (int64_t i = 0; i < element_count(op.mask); i++)
+            element_set(op.mask, i, i / length < n.batch - 1 && rig_random(0, 4) != 0);
+    }
+    judge_both_passes(op);
+}
+END_TEST
+
 START_TEST(dbias_is_summed_over_any_axes)
 {
     const struct sizes n = {2, 2, 2, 70, _i % 5 ? 40 : 150, 8, 8};
@@ -329,6 +347,7 @@ int main(int argc, char **argv)
     tcase_add_loop_test(tests, empty_tiles_are_skipped_over_long_rows, 0, 3);
     tcase_add_loop_test(tests, an_empty_tile_is_not_read, 0, 4);
     tcase_add_loop_test(tests, a_short_chunk_over_many_keys_is_right, 0, 3);
+    tcase_add_loop_test(tests, short_sequences_get_every_gradient, 0, 6);
     tcase_add_loop_test(tests, dbias_is_summed_over_any_axes, 0, 16);
     tcase_add_loop_test(tests, scores_of_any_size_give_finite_results, 0, 4);
     tcase_add_loop_test(tests, fp16_gradients_keep_their_precision_at_any_size, 0, 2);

@@ -30,6 +30,8 @@ ampere_bounds = {
   'queries_64_general': [128, 3, true],
   'queries_128_general': [128, 2, true],
   'queries_64_general_fp32': [128, 2, true],
+  'short_32_general': [128, 3, true],
+  'short_64_general': [128, 2, true],
   'bias_32_general': [128, 3, true],
   'bias_64_general': [128, 3, true],
   'bias_128_general': [128, 2, true],
@@ -46,18 +48,19 @@ foreach pass, built : {
   'queries': ['backward.c', backward_classes, fp32_classes],
   'keys': ['backward.c', backward_classes, fp32_classes],
   'bias': ['bias.c', ['32_general', '64_general', '128_general', 'fallback'], ['fallback']],
+  'short': ['short_backward.c', ['32_general', '64_general'], []],
 }
   foreach type : ['fp16', 'bf16', 'fp32']
     fp32 = type == 'fp32'
     foreach class : built[fp32 ? 2 : 1]
       backward = built[0] == 'backward.c'
       # RDNA3 has too few registers for these.
-      on_rdna3 = not (fp32 and class == '128_general') and not (backward and class == '192')
+      on_rdna3 = not (fp32 and class == '128_general') and not (backward and class == '192') and pass != 'short'
       amd = on_rdna3 ? ['cdna2', 'rdna3'] : ['cdna2']
       variant = pass + '_' + class + (fp32 ? '_fp32' : '')
       ampere = ampere_bounds.get(variant, [256, 1, (class == '128' and pass != 'queries') or class in wide_classes])
       rematerialize = {
-        'cdna2': false,
+        'cdna2': pass == 'short',
         'rdna3': (backward and class == '256_general') or (fp32 and class == '64_general'),
         'ampere': ampere[2],
       }
@@ -70,7 +73,7 @@ foreach pass, built : {
         'source': 'attention' / built[0],
         'families': ['ampere'] + (class == '64_short' ? [] : amd),
         'defines': [
-          'PASS=PASS_' + pass.to_upper(),
+          'PASS=PASS_' + (pass == 'short' ? 'BIAS' : pass.to_upper()),
           'TYPE=TYPE_' + type.to_upper(),
           'DIM_CLASS=CLASS_' + class.to_upper() + (fp32 ? '_FP32' : ''),
           'FALLBACK=@0@'.format((class == 'fallback').to_int()),

@@ -7,6 +7,9 @@
  * kernels. */
 extern const struct gpu_method gpu_short_forward_method;
 
+/* Backward jobs whose sequences each fit one block. */
+extern const struct gpu_method gpu_short_backward_method;
+
 /* Any forward job, and any backward job. */
 extern const struct gpu_method gpu_forward_method, gpu_backward_method;
 
