@@ -94,11 +94,15 @@ make_wine_prefix() {
 }
 
 need_test_tools() {
-    need_packages wine wine64 wine64-tools libwine-dev python3-venv
+    local download
+    need_packages wine wine64 wine64-tools libwine-dev
     command -v micromamba >/dev/null || die "the tests need micromamba, to install Python for Windows"
-    [[ -x $venv/bin/pip ]] || python3 -m venv "$venv"
+    need_python_packages pip
     export WINEPREFIX=$tools/wine WINEDEBUG=-all WINEDLLOVERRIDES=mscoree,mshtml= LC_ALL=C.UTF-8
+    once python make_python &
+    download=$!
+    need_cross_tools
     need_check
-    once python make_python
     once wine make_wine_prefix
+    wait $download
 }

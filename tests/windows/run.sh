@@ -11,15 +11,15 @@ on_drive() {
     echo "Z:${path//\//\\}"
 }
 
-# The stand-in, and the kernels that it runs in place of gfx1100's.
+# The stand-in, and those of its kernels for gfx1100 that the tests use.
 build_standin() {
-    local targets
-    [[ -f $build/build.ninja ]] || {
+    local targets needed='small|mask|reduce|bwd_stats|[a-z_]+_(fp|bf)16_(64|64_general|128)'
+    if ! grep -qs 'tests/standin/small\.gfx1100\.so' "$build/build.ninja"; then
+        build=$build-standin
         need_build_tools gpu check
-        configure -Dgpu_clang=clang-19 -Dgpu_targets=gfx1100
-    }
-    mapfile -t targets < <(ninja -C "$build" -t targets all | grep -o '^tests/standin/[^:]*\.gfx1100\.so')
-    ((${#targets[@]})) || die "$build has no kernels for gfx1100; add it to -Dgpu_targets"
+        configure -Ddebug=false -Dgpu_clang=clang-19 -Dgpu_targets=gfx1100 "${options[@]}"
+    fi
+    mapfile -t targets < <(ninja -C "$build" -t targets all | grep -oE "^tests/standin/($needed)\.gfx1100\.so")
     ninja -C "$build" --quiet tests/standin/libhip-standin.so "${targets[@]}"
 }
 
@@ -53,12 +53,13 @@ run_pytest() {
         --basetemp "$(on_drive "$stage/tmp-$1")" "${@:3}" </dev/null 2>&1 | cat >"$stage/$1.log"
 }
 
-# The tests of the package that need no fork(), signal, /proc, C++ compiler or transformers.
-package_tests=(tests/python/test_{abi,attention,block_mask,eager,flash_attn,routed,sdpa,standin}.py)
+# The tests of the package that need no fork(), signal, /proc, compiler or transformers.
+package_tests=(tests/python/test_{standin,sdpa,attention,eager,flash_attn}.py
+    -k 'not compile and not opcheck and not lasts_as_long_as_a_view')
 
 # With arguments, it runs those tests alone, with the old PyTorch if they start with tests/windows.
 run_under_wine() {
-    local site="$stage/site pâckages 注意" path old status=0
+    local site="$stage/site pâckages 注意" path old package direct status=0
     rm -rf "$stage" && mkdir -p "$stage/hip"
     build_standin
     make_wheel "$stage"
@@ -89,9 +90,13 @@ run_under_wine() {
         run_pytest chosen "$path" "$@" || status=1
     else
         run_pytest package "$path" "${package_tests[@]}" &
-        run_pytest windows "$old" tests/windows || status=1
-        run_pytest old-torch "$old" tests/python/test_eager.py || status=1
-        wait $! || status=1
+        package=$!
+        run_pytest direct "$old" tests/windows/test_{zluda,hip}.py &
+        direct=$!
+        run_pytest daemon "$old" tests/windows/test_{attnctl,daemon}.py || status=1
+        run_pytest eager "$old" tests/python/test_eager.py || status=1
+        wait $package || status=1
+        wait $direct || status=1
     fi
     cat "$stage"/*.log
     return $status

@@ -35,6 +35,9 @@ def zluda(card, cuda, daemon, monkeypatch):  # noqa: F811
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: wrapped)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "AMD Radeon RX 7900 XTX [ZLUDA]")
+    monkeypatch.setattr(
+        torch.Tensor, "new_empty", lambda x, shape, dtype=None: card.empty(shape, dtype or x.dtype)
+    )
     monkeypatch.setattr(_direct, "_open", REAL_OPEN)
     return card
 
@@ -65,7 +68,8 @@ def test_both_passes_run_on_the_stream_behind_pytorchs(zluda):
 
 def test_the_default_stream_is_not_wrapped(zluda, monkeypatch):
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: 0)
-    inputs = on_card(zluda, *[(1, 20, 2, 64)] * 3)
+    # Here PyTorch's own ops do not wait for the stream, so the result must need no rearranging.
+    inputs = [x.transpose(1, 2) for x in on_card(zluda, *[(1, 2, 20, 64)] * 3)]
     with attnd.torch.routed():
         out = torch.nn.functional.scaled_dot_product_attention(*(x.transpose(1, 2) for x in inputs))
     assert Launches.of(zluda.hip).last_stream == 0
