@@ -120,7 +120,7 @@ foreach target : gpu_targets
       code = custom_target(
         input: custom_target(input: source, output: stem + '.s', depfile: stem + '.d', command: compile),
         output: stem + '.ptx',
-        command: [sed, '/[.]entry /,/^{/s/^{/@0@ {/'.format(bounds), '@INPUT@'],
+        command: [sed, '-e', 's|[[:space:]]*//.*||', '-e', '/^$/d', '-e', '/[.]entry /,/^{/s/^{/@0@ {/'.format(bounds), '@INPUT@'],
         capture: true,
       )
     endif
