@@ -18,7 +18,7 @@
 #define OPEN (1U << 31)
 
 /* A number that threads wait on. Changing it costs a system call only if one of them has gone to sleep. */
-struct beacon {
+struct wait_word {
     _Atomic uint32_t value;
     _Atomic uint32_t sleepers;
     char rest_of_cache_line[56];
@@ -30,8 +30,8 @@ struct helper {
 };
 
 struct team {
-    struct beacon calls;  /* how many there have been */
-    struct beacon inside; /* how many helpers are in this one */
+    struct wait_word calls;  /* how many there have been */
+    struct wait_word inside; /* how many helpers are in this one */
     team_function *function;
     void *context;
     _Atomic bool ending;
@@ -41,27 +41,27 @@ struct team {
 
 /* Returns the first value that is not `old`. It never yields: that would hand a busy neighbour the core for
  * milliseconds, where a sleeper gets it back as soon as it is woken. */
-static uint32_t beacon_wait(struct beacon *beacon, uint32_t old, uint64_t spin_ns)
+static uint32_t wait_word_wait(struct wait_word *word, uint32_t old, uint64_t spin_ns)
 {
     uint64_t sleep_at = clock_ns() + spin_ns;
     uint32_t value;
 
-    while ((value = atomic_load(&beacon->value)) == old) {
+    while ((value = atomic_load(&word->value)) == old) {
         if (clock_ns() < sleep_at) {
             clock_relax();
             continue;
         }
-        atomic_fetch_add(&beacon->sleepers, 1);
-        futex_wait(&beacon->value, old);
-        atomic_fetch_sub(&beacon->sleepers, 1);
+        atomic_fetch_add(&word->sleepers, 1);
+        futex_wait(&word->value, old);
+        atomic_fetch_sub(&word->sleepers, 1);
     }
     return value;
 }
 
-static void beacon_wake(struct beacon *beacon)
+static void wait_word_wake(struct wait_word *word)
 {
-    if (atomic_load(&beacon->sleepers) > 0)
-        futex_wake_all(&beacon->value);
+    if (atomic_load(&word->sleepers) > 0)
+        futex_wake_all(&word->value);
 }
 
 static bool team_join(struct team *team)
@@ -81,7 +81,7 @@ static uint32_t helper_wait(struct team *team, uint32_t calls)
     while (atomic_load(&team->calls.value) == calls && atomic_load(&team->inside.value) != 0 &&
            clock_ns() < until)
         clock_relax();
-    return beacon_wait(&team->calls, calls, SPIN_NS);
+    return wait_word_wait(&team->calls, calls, SPIN_NS);
 }
 
 static void *helper_main(void *argument)
@@ -95,7 +95,7 @@ static void *helper_main(void *argument)
             continue;
         team->function(team->context, (unsigned)(helper - team->helpers) + 1);
         if (atomic_fetch_sub(&team->inside.value, 1) == 1)
-            beacon_wake(&team->inside);
+            wait_word_wake(&team->inside);
     }
     return NULL;
 }
@@ -115,7 +115,7 @@ static void team_start_helpers(struct team *team)
 static void team_call_helpers(struct team *team)
 {
     atomic_fetch_add(&team->calls.value, 1);
-    beacon_wake(&team->calls);
+    wait_word_wake(&team->calls);
 }
 
 void team_run(struct team *team, team_function *function, void *context)
@@ -127,7 +127,7 @@ void team_run(struct team *team, team_function *function, void *context)
     team_start_helpers(team);
     function(context, 0);
     for (uint32_t inside = atomic_fetch_sub(&team->inside.value, OPEN) - OPEN; inside > 0;)
-        inside = beacon_wait(&team->inside, inside, LINGER_NS);
+        inside = wait_word_wait(&team->inside, inside, LINGER_NS);
 }
 
 struct team *team_new(unsigned threads)
