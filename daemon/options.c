@@ -35,7 +35,14 @@ static const char help[] =
     "  --user-interactive no  refuse interactive queues\n"
     "  --user-trusted yes     allow what could stall the GPU: pinned memory on HIP, and IPC handles\n"
     "A --user- value of the form NAME=VALUE is for that user alone.\n"
-    "  --config FILE          the same settings in an INI file, read again on SIGHUP; flags win\n"
+    "\n"
+    "The cache of prefixes. A limit may be unlimited:\n"
+    "  --cache-device-bytes N a user's unused prefixes on each device; default: what is free there\n"
+    "  --cache-host-bytes N   a user's prefixes in host memory; default: an eighth of it\n"
+    "  --cache-disk-bytes N   everyone's prefixes on disk; default 16G\n"
+    "  --cache-idle-seconds N a prefix that is unused for this long leaves the device; default 600\n"
+    "\n"
+    "  --config FILE          quotas and limits in an INI file, read again on SIGHUP; flags win\n"
     "\n"
     "Examples:\n"
     "  attnd --device cpu --socket /tmp/attnd.sock\n"
@@ -88,6 +95,8 @@ static attnd_status options_set(struct options *options, const char *flag, const
         return policy_set(&options->flagged, "total", flag + strlen("total-"), value, error);
     if (starts_with(flag, "user-"))
         return set_for_user(&options->flagged, flag + strlen("user-"), value, error);
+    if (starts_with(flag, "cache-"))
+        return policy_set(&options->flagged, "cache", flag + strlen("cache-"), value, error);
     if (strcmp(flag, "socket-mode") == 0)
         return parse_whole(flag, value, 8, 0777, &options->socket_mode, error);
     if (strcmp(flag, "cpu-threads") == 0)

@@ -3,6 +3,7 @@
  * as the engine starts and ends. */
 #pragma once
 
+#include "daemon/cache_limits.h"
 #include "daemon/engine/object.h"
 #include "daemon/engine/worker.h"
 
@@ -14,6 +15,7 @@ struct engine {
 
     struct account total;
     struct list accounts;
+    struct cache_limits cache_limits;
     struct object_registry objects;
 
     struct mailbox finished; /* for engine_collect(). Set its `notify` before the first task. */

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "os/clock.h"
 #include "os/memory.h"
 #include "os/process.h"
 #include "proto/op/error.h"
@@ -13,6 +14,8 @@
 
 /* Descriptors kept back for drivers, the log and the most that one packet can bring. */
 #define RESERVED_FDS 512
+
+_Static_assert((int)CACHE_SETTING_COUNT <= SETTING_COUNT, "struct settings must hold the cache's");
 
 static void settings_put(struct settings *settings, unsigned setting, uint64_t value)
 {
@@ -44,6 +47,10 @@ void policy_init(struct policy *policy)
     }
     settings_put(&policy->any_user, SETTING_WEIGHT, WEIGHT_DEFAULT);
     settings_put(&policy->any_user, SETTING_INTERACTIVE, 1);
+    settings_put(&policy->cache, CACHE_DEVICE_BYTES, UINT64_MAX);
+    settings_put(&policy->cache, CACHE_HOST_BYTES, memory / 8);
+    settings_put(&policy->cache, CACHE_DISK_BYTES, 16 * GIB);
+    settings_put(&policy->cache, CACHE_IDLE_NS, 600 * NS_PER_S);
 }
 
 void policy_destroy(struct policy *policy)
@@ -88,6 +95,29 @@ static bool parse_amount(const char *text, uint64_t *amount)
            !__builtin_mul_overflow(*amount, 1ULL << 10 * (unit - units + 1), amount);
 }
 
+static attnd_status parse_limit(const char *key, const char *text, uint64_t *value, attnd_error *error)
+{
+    if (!parse_amount(text, value))
+        return error_set(error, ATTND_INVALID, "%s: is \"%s\" but must be like 4096, 512M, 8G or unlimited",
+                         key, text);
+    return ATTND_OK;
+}
+
+static attnd_status parse_duration(const char *key, const char *text, uint64_t *ns, attnd_error *error)
+{
+    char *end;
+    double seconds = strtod(text, &end);
+
+    if (strcmp(text, "unlimited") == 0)
+        *ns = UINT64_MAX;
+    else if (end != text && !*end && seconds >= 0 && seconds < 1e9)
+        *ns = (uint64_t)(seconds * NS_PER_S);
+    else
+        return error_set(error, ATTND_INVALID, "%s: is \"%s\" but must be a number of seconds or unlimited",
+                         key, text);
+    return ATTND_OK;
+}
+
 static attnd_status parse_value(unsigned setting, const char *key, const char *text, uint64_t *value,
                                 attnd_error *error)
 {
@@ -99,9 +129,8 @@ static attnd_status parse_value(unsigned setting, const char *key, const char *t
         if (!parse_amount(text, value) || *value < 1 || *value > WEIGHT_MOST)
             return error_set(error, ATTND_INVALID, "%s: is \"%s\" but must be from 1 to %d", key, text,
                              WEIGHT_MOST);
-    } else if (!parse_amount(text, value)) {
-        return error_set(error, ATTND_INVALID, "%s: is \"%s\" but must be like 4096, 512M, 8G or unlimited",
-                         key, text);
+    } else {
+        return parse_limit(key, text, value, error);
     }
     return ATTND_OK;
 }
@@ -161,9 +190,30 @@ static attnd_status policy_open_scope(struct policy *policy, const char *scope, 
     if (*settings == &policy->total || strcmp(scope, "user") == 0)
         return ATTND_OK;
     if (strncmp(scope, "user ", strlen("user ")) != 0)
-        return error_set(error, ATTND_INVALID, "\"%s\" is none of total, user and user NAME", scope);
+        return error_set(error, ATTND_INVALID, "\"%s\" is none of total, user, user NAME and cache", scope);
     TRY(parse_user(scope + strlen("user "), &uid, error));
     return policy_add_user(policy, uid, settings, error);
+}
+
+static attnd_status policy_set_cache(struct policy *policy, const char *key, const char *value,
+                                     attnd_error *error)
+{
+    static const char *const names[CACHE_SETTING_COUNT] = {
+        [CACHE_DEVICE_BYTES] = "device_bytes",
+        [CACHE_HOST_BYTES] = "host_bytes",
+        [CACHE_DISK_BYTES] = "disk_bytes",
+        [CACHE_IDLE_NS] = "idle_seconds",
+    };
+    unsigned setting = 0;
+    uint64_t parsed = 0;
+
+    while (setting < CACHE_SETTING_COUNT && !key_is(key, names[setting]))
+        setting++;
+    if (setting == CACHE_SETTING_COUNT)
+        return error_set(error, ATTND_INVALID, "%s: there is no such setting for cache", key);
+    TRY((setting == CACHE_IDLE_NS ? parse_duration : parse_limit)(key, value, &parsed, error));
+    settings_put(&policy->cache, setting, parsed);
+    return ATTND_OK;
 }
 
 attnd_status policy_set(struct policy *policy, const char *scope, const char *key, const char *value,
@@ -173,6 +223,8 @@ attnd_status policy_set(struct policy *policy, const char *scope, const char *ke
     struct settings *settings;
     uint64_t parsed = 0;
 
+    if (strcmp(scope, "cache") == 0)
+        return policy_set_cache(policy, key, value, error);
     TRY(policy_open_scope(policy, scope, &settings, error));
     if (setting >= (settings == &policy->total ? RESOURCE_COUNT : SETTING_COUNT))
         return error_set(error, ATTND_INVALID, "%s: there is no such setting for %s", key, scope);
@@ -192,6 +244,7 @@ attnd_status policy_overlay(struct policy *policy, const struct policy *over, at
 {
     settings_overlay(&policy->total, &over->total);
     settings_overlay(&policy->any_user, &over->any_user);
+    settings_overlay(&policy->cache, &over->cache);
     for (size_t i = 0; i < over->user_count; i++) {
         struct settings *settings;
 

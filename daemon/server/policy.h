@@ -1,5 +1,5 @@
 /* A policy is what the administrator allows: quotas, weights and privileges, for everyone together, for any
- * user, and for users by name. It belongs to the main thread. */
+ * user, and for users by name; and the limits of the prefix cache. It belongs to the main thread. */
 #pragma once
 
 #include "daemon/account.h"
@@ -10,6 +10,14 @@ enum setting {
     SETTING_INTERACTIVE, /* 1: may make interactive queues */
     SETTING_TRUSTED,     /* 1: as struct account says */
     SETTING_COUNT,
+};
+
+enum cache_setting {
+    CACHE_DEVICE_BYTES,
+    CACHE_HOST_BYTES,
+    CACHE_DISK_BYTES,
+    CACHE_IDLE_NS,
+    CACHE_SETTING_COUNT,
 };
 
 struct settings {
@@ -24,6 +32,7 @@ struct named_settings {
 
 struct policy {
     struct settings total, any_user;
+    struct settings cache; /* by enum cache_setting */
     struct named_settings *users;
     size_t user_count;
 };
@@ -33,7 +42,8 @@ void policy_init(struct policy *policy);
 void policy_destroy(struct policy *policy);
 
 /* `scope` is "total", "user" for any user, or "user NAME" with a name or a uid. `key` is a resource's name,
- * "weight", "interactive" or "trusted", with dashes or underscores. Sizes may end in K, M, G or T. */
+ * "weight", "interactive" or "trusted", with dashes or underscores. The scope "cache" has keys of its own.
+ * Sizes may end in K, M, G or T. */
 attnd_status policy_set(struct policy *policy, const char *scope, const char *key, const char *value,
                         attnd_error *error);
 

@@ -195,8 +195,12 @@ void server_stop(struct server *server)
 void server_apply_policy(struct server *server)
 {
     struct engine *engine = server->engine;
-    const uint64_t *totals = server->policy->total.values;
+    const uint64_t *totals = server->policy->total.values, *cache = server->policy->cache.values;
 
+    counter_set(&engine->cache_limits.device_bytes, cache[CACHE_DEVICE_BYTES]);
+    counter_set(&engine->cache_limits.host_bytes, cache[CACHE_HOST_BYTES]);
+    counter_set(&engine->cache_limits.disk_bytes, cache[CACHE_DISK_BYTES]);
+    counter_set(&engine->cache_limits.idle_ns, cache[CACHE_IDLE_NS]);
     for (unsigned resource = 0; resource < RESOURCE_DEVICE_BYTES; resource++)
         counter_set(&engine->total.limits[resource], totals[resource]);
     for (unsigned i = 0; i < engine->worker_count; i++)

@@ -36,7 +36,7 @@ def attnd():
 
     # The daemon stops at the first line that it refuses.
     with tempfile.NamedTemporaryFile("w") as file:
-        for section in ("total", "user", "user 0"):
+        for section in ("total", "user", "user 0", "cache"):
             for setting in settings:
                 for value in ("1", "1K", "1GiB", "unlimited", "yes", "no"):
                     Path(file.name).write_text(f"[{section}]\n{setting} = {value}\nend = 1\n")
