@@ -61,7 +61,8 @@ static int take_setting(void *context, const char *section, const char *key, con
     struct reading *reading = context;
 
     if (!*section)
-        error_set(&reading->error, ATTND_INVALID, "%s: must follow [total], [user], [user NAME] or [cache]", key);
+        error_set(&reading->error, ATTND_INVALID, "%s: must follow [total], [user], [user NAME] or [cache]",
+                  key);
     else
         policy_set(reading->policy, section, key, value ? value : "", &reading->error);
     return true;

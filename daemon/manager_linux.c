@@ -32,6 +32,7 @@ static void raise_descriptor_limit(void)
 void manager_prepare_process(void)
 {
     signal(SIGPIPE, SIG_IGN);
+    signal(SIGXFSZ, SIG_IGN);
     signal(SIGHUP, SIG_IGN); /* until the service handles it */
     raise_descriptor_limit();
 }

@@ -1,4 +1,5 @@
 subdir('device')
+subdir('disk')
 subdir('kv')
 subdir('engine')
 subdir('server')

@@ -24,9 +24,10 @@ LAYERS = {
     "daemon/cache_limits.h": ["daemon/counters.h"],
     "daemon/account.": ["daemon/counters.h", "os/"],
     "daemon/log.": ["os/"],
+    "daemon/disk/": ["os/"],
     "daemon/device/": ["driver/"],
     "daemon/kv/": ["daemon/device/", "daemon/account.", "daemon/cache_limits.h"],
-    "daemon/engine/": ["daemon/kv/", "proto/wire/", "reference/"],
+    "daemon/engine/": ["daemon/disk/", "daemon/kv/", "proto/wire/", "reference/"],
     "daemon/server/": ["daemon/engine/", "daemon/log."],
     "daemon/": ["daemon/server/"],
 }
@@ -37,6 +38,8 @@ PORTABLE += "|cpuid|immintrin|arm_neon"
 LIBRARIES = {
     "uv": ("daemon/server/", "daemon/service."),
     "msgpack": ("proto/wire/",),
+    "sqlite3": ("daemon/disk/index.c",),
+    "xxhash": ("daemon/disk/entry.c",),
     "ini": ("daemon/config.c",),
 }
 MAY_USE_THE_SYSTEM = (
@@ -44,6 +47,7 @@ MAY_USE_THE_SYSTEM = (
     "os/windows/",
     "os/system.h",
     "daemon/server/watch_",
+    "daemon/disk/folder_linux.c",
     "client/attnctl/",
     "daemon/service.",
     "daemon/log.",
@@ -54,6 +58,7 @@ MAY_USE_THE_SYSTEM = (
 CYCLES = {
     "daemon/engine": {"worker", "queue", "op_task", "prepared"},
     "daemon/kv": set(),
+    "daemon/disk": set(),
     "client/lib": set(),
 }
 

@@ -6,6 +6,7 @@ fuzzers = {
     'link_args': ['-Wl,--wrap=shm_map,--wrap=shm_unmap'],
   },
   'reply': {'sources': ['fuzz_reply.c', 'place.c']},
+  'entry': {'sources': ['fuzz_entry.c']},
   'npy': {'sources': ['fuzz_file.c'], 'c_args': ['-DFUZZ_NPY=1']},
   'safetensors': {'sources': ['fuzz_file.c'], 'c_args': ['-DFUZZ_NPY=0']},
 }
@@ -18,6 +19,6 @@ foreach name, fuzzer : fuzzers
     link_args: ['-fsanitize=fuzzer'] + fuzzer.get('link_args', []),
     link_with: client_objects,
     include_directories: public_headers,
-    dependencies: [server, tensor_files],
+    dependencies: [disk, server, tensor_files],
   )
 endforeach

@@ -131,10 +131,20 @@ def safetensors_files():
         yield save({"q": array.copy(), "Key": array.copy()}, metadata={"format": "pt"})
 
 
+def entries():
+    """The first byte has the target fill in the sizes and the checksums."""
+    header = (
+        b"attnd-kv" + (1).to_bytes(4, "little") + bytes(20) + bytes(range(128)) + b"tiny".ljust(136, b"\0")
+    )
+    yield from (bytes([flags]) + header + bytes(range(200)) for flags in range(4))
+    yield b"\0" + b"-".join([b"1000", b"0f" * 32, b"a5" * 32])
+
+
 INPUTS = {
     "packet": packets(),
     "session": (json.dumps(HELLO + session).encode() for session in sessions()),
     "reply": replies(),
+    "entry": entries(),
     "npy": npy_files(),
     "safetensors": safetensors_files(),
 }
