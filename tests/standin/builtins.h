@@ -8,8 +8,14 @@
 #define GPU_STANDIN 1
 #define __AMDGCN__ 1
 #define __AMDGPU__ 1
-#ifdef __gfx1100__
+#if defined(__gfx1030__)
+#define __GFX10__ 1
+#elif defined(__gfx1100__)
 #define __GFX11__ 1
+#elif defined(__gfx1200__)
+#define __GFX12__ 1
+#else
+#define __GFX9__ 1
 #endif
 
 #define amdgpu_kernel used
@@ -41,6 +47,8 @@
 #define __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(a, b, c, ...) model_mfma_bf16(a, b, c)
 #define __builtin_amdgcn_wmma_f32_16x16x16_f16_w32 model_wmma_fp16
 #define __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32 model_wmma_bf16
+#define __builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12 model_wmma_rdna4_fp16
+#define __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32_gfx12 model_wmma_rdna4_bf16
 
 extern __attribute__((visibility("hidden"))) const char __ehdr_start[], _end[];
 LANE_EXPORT const struct standin_module standin_module = {GPU_THREADS, __ehdr_start, _end};
@@ -59,10 +67,14 @@ typedef float model_float_4 __attribute__((ext_vector_type(4)));
 typedef float model_float_8 __attribute__((ext_vector_type(8)));
 typedef float model_float_16 __attribute__((ext_vector_type(16)));
 typedef int model_int_4 __attribute__((ext_vector_type(4)));
+typedef int model_int_8 __attribute__((ext_vector_type(8)));
 typedef int model_int_16 __attribute__((ext_vector_type(16)));
+typedef uint32_t model_word_4 __attribute__((ext_vector_type(4)));
 typedef short model_short_4 __attribute__((ext_vector_type(4)));
+typedef short model_short_8 __attribute__((ext_vector_type(8)));
 typedef short model_short_16 __attribute__((ext_vector_type(16)));
 typedef _Float16 model_half_4 __attribute__((ext_vector_type(4)));
+typedef _Float16 model_half_8 __attribute__((ext_vector_type(8)));
 typedef _Float16 model_half_16 __attribute__((ext_vector_type(16)));
 
 MODEL struct lane_place model_place(void)
@@ -86,10 +98,10 @@ MODEL uint32_t model_read_lane(uint32_t value, uint32_t lane, uint32_t otherwise
 
 MODEL int model_bpermute(int byte_offset, int value)
 {
-#ifdef __GFX11__
-    return (int)model_read_lane((uint32_t)value, (uint32_t)byte_offset / 4 % 32, 0);
-#else
+#ifdef __GFX9__
     return (int)model_read_lane((uint32_t)value, (uint32_t)byte_offset / 4 % 64, 0);
+#else
+    return (int)model_read_lane((uint32_t)value, (uint32_t)byte_offset / 4 % 32, 0);
 #endif
 }
 
@@ -141,7 +153,7 @@ static inline float model_flushed(float x)
 #define MODEL_ZERO_BELOW(x, least) \
     ((__typeof__(x))((__typeof__((x) < 0))(x) & ~(__builtin_elementwise_abs(x) < (least))))
 
-/* MI200's 16-bit products flush denormal operands and results; RDNA3's keep them. */
+/* MI200's 16-bit products flush denormal operands and results; WMMA keeps them. */
 #define MODEL_MULTIPLY(name, multiply, type, held, results, widen, least_operand, least_result)              \
     MODEL MODEL_VECTOR(float, results)                                                                       \
         model_##name(MODEL_VECTOR(type, held) a, MODEL_VECTOR(type, held) b, MODEL_VECTOR(float, results) c) \
@@ -158,3 +170,30 @@ MODEL_MULTIPLY(mfma_fp16, lane_mfma, half, 4, 4, MODEL_FROM_FP16, 0x1p-14F, 0x1p
 MODEL_MULTIPLY(mfma_bf16, lane_mfma, short, 4, 4, MODEL_FROM_BF16, 0x1p-126F, 0x1p-126F)
 MODEL_MULTIPLY(wmma_fp16, lane_wmma, half, 16, 8, MODEL_FROM_FP16, 0.0F, 0.0F)
 MODEL_MULTIPLY(wmma_bf16, lane_wmma, short, 16, 8, MODEL_FROM_BF16, 0.0F, 0.0F)
+MODEL_MULTIPLY(wmma_rdna4_fp16, lane_wmma_rdna4, half, 8, 8, MODEL_FROM_FP16, 0.0F, 0.0F)
+MODEL_MULTIPLY(wmma_rdna4_bf16, lane_wmma_rdna4, short, 8, 8, MODEL_FROM_BF16, 0.0F, 0.0F)
+
+/* All of the assembly in family/rdna2/dots.h, for numbers that are already widened. Lanes that met at each
+ * instruction would take a hundred times as long. */
+MODEL model_float_8 model_dots(model_float_8 sum, model_float_8 first, model_float_8 second,
+                               model_float_8 streamed)
+{
+    const model_float_8 *shared = (const model_float_8 *)lane_row_share((const float *)&streamed);
+
+#pragma clang loop unroll(full)
+    for (int i = 0; i < 8; i++)
+        sum = sum + shared[2 * i] * first[i] + shared[2 * i + 1] * second[i];
+    return sum;
+}
+
+#define MODEL_DOTS(name, type, widen)                                                                 \
+    MODEL model_float_8 model_dots_##name(model_float_8 sum, model_word_4 first, model_word_4 second, \
+                                          model_word_4 streamed)                                      \
+    {                                                                                                 \
+        return model_dots(sum, widen((MODEL_VECTOR(type, 8))first, 8),                                \
+                          widen((MODEL_VECTOR(type, 8))second, 8),                                    \
+                          widen((MODEL_VECTOR(type, 8))streamed, 8));                                 \
+    }
+
+MODEL_DOTS(fp16, half, MODEL_FROM_FP16)
+MODEL_DOTS(bf16, short, MODEL_FROM_BF16)

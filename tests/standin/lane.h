@@ -37,3 +37,8 @@ LANE_EXPORT _Noreturn void lane_trap(void);
 /* Each gives the lane's parts of A and B, and gets its part of their product, which lasts as above. */
 LANE_EXPORT const float *lane_mfma(const float *a, const float *b);
 LANE_EXPORT const float *lane_wmma(const float *a, const float *b);
+LANE_EXPORT const float *lane_wmma_rdna4(const float *a, const float *b);
+
+/* Gives eight numbers, and gets those of the lane's half-wave, by number and then by lane. They last as
+ * above. */
+LANE_EXPORT const float *lane_row_share(const float *own);

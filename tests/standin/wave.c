@@ -35,14 +35,16 @@ uint64_t lane_ballot(bool condition)
     return ballot;
 }
 
-/* Both instructions multiply 16 x 16 matrices. For lane l and its element i:
+/* Each instruction multiplies 16 x 16 matrices. For lane l and its element i:
  *
  *              A's row, B's and D's column   k                  D's row
  *     MFMA     l % 16                        4 * (l / 16) + i   4 * (l / 16) + i
  *     WMMA     l % 16, in both half-waves    i                  2 * i + l / 16
+ *     RDNA4's  l % 16                        8 * (l / 16) + i   8 * (l / 16) + i
  */
 #define SIZE 16
 #define MFMA_HELD 4
+#define RDNA4_HELD 8
 
 typedef float half_column __attribute__((vector_size(SIZE / 2 * sizeof(float))));
 
@@ -52,14 +54,18 @@ static _Alignas(64) float a_given[2][SIZE][SIZE], b_given[2][SIZE][SIZE];
 /* By column, with its rows in the order in which the lanes hold them. */
 static half_column products[SIZE][2];
 
+static void product_begin(unsigned lanes)
+{
+    if ((unsigned)__builtin_popcountll(block.active) != lanes)
+        block_abort("a matrix instruction needs every lane of its wave");
+    block.matrix_macs += (uint64_t)SIZE * SIZE * SIZE;
+}
+
 static void multiply(bool even_rows_first, unsigned lanes)
 {
     half_column a_columns[SIZE][2];
 
-    if ((unsigned)__builtin_popcountll(block.active) != lanes)
-        block_abort("a matrix instruction needs every lane of its wave");
-    block.matrix_macs += (uint64_t)SIZE * SIZE * SIZE;
-
+    product_begin(lanes);
     for (unsigned row = 0; row < SIZE; row++) {
         unsigned half = even_rows_first ? row % 2 : row / 8, place = even_rows_first ? row / 2 : row % 8;
 
@@ -114,4 +120,38 @@ const float *lane_wmma(const float *a, const float *b)
     memcpy(b_given[half][line], b, SIZE * sizeof(float));
     block_meet(wmma_step);
     return (const float *)&products[line][half];
+}
+
+static void wmma_rdna4_step(void)
+{
+    multiply(false, 32);
+}
+
+const float *lane_wmma_rdna4(const float *a, const float *b)
+{
+    size_t line = block.lane % SIZE, first = (size_t)block.lane / SIZE * RDNA4_HELD;
+
+    memcpy(&a_given[0][line][first], a, RDNA4_HELD * sizeof(float));
+    memcpy(&b_given[0][line][first], b, RDNA4_HELD * sizeof(float));
+    block_meet(wmma_rdna4_step);
+    return (const float *)products[line] + first;
+}
+
+/* By half-wave, number and lane. */
+static _Alignas(64) float row_given[2][SIZE / 2][SIZE], row_shared[2][SIZE / 2][SIZE];
+
+static void row_share_step(void)
+{
+    product_begin(32);
+    memcpy(row_shared, row_given, sizeof(row_given));
+}
+
+const float *lane_row_share(const float *own)
+{
+    unsigned line = block.lane % SIZE, half = block.lane / SIZE;
+
+    for (unsigned i = 0; i < SIZE / 2; i++)
+        row_given[half][i][line] = own[i];
+    block_meet(row_share_step);
+    return row_shared[half][0];
 }

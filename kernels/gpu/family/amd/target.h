@@ -1,4 +1,4 @@
-/* target.h's words on CDNA and RDNA3. */
+/* target.h's words on AMD's chips. */
 #pragma once
 
 #define KERNEL __attribute__((amdgpu_kernel, visibility("default")))
@@ -51,7 +51,8 @@ KERNEL_INLINE void shared_barrier(void)
     __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup", "local");
 }
 
-/* A wave waits only for its own stores, and on CDNA a barrier waits for none. */
+/* A wave waits only for its own stores, and on CDNA a barrier waits for none. From CDNA3 on each die has an
+ * L2 cache of its own, which this writes back. */
 KERNEL_INLINE void grid_release(void)
 {
     __builtin_amdgcn_fence(__ATOMIC_RELEASE, "agent");
@@ -60,6 +61,11 @@ KERNEL_INLINE void grid_release(void)
 KERNEL_INLINE void grid_fence(void)
 {
     __builtin_amdgcn_fence(__ATOMIC_SEQ_CST, "agent");
+#if defined(__gfx942__) || defined(__gfx950__)
+    /* The block's other waves may read once this one reaches a barrier, so the die's stale lines must be
+     * gone. */
+    __asm__ volatile("s_waitcnt vmcnt(0)" ::: "memory");
+#endif
 }
 
 KERNEL_INLINE uint32_t grid_count(GLOBAL uint32_t *counter)
@@ -120,7 +126,7 @@ KERNEL_INLINE uint32_t pack_fp16(float low, float high)
     return BIT_CAST(uint32_t, ((pair){(_Float16)low, (_Float16)high}));
 }
 
-/* Neither family converts to bf16 in hardware. Rounding must not carry a NaN into an infinity or a zero. */
+/* Rounding must not carry a NaN into an infinity or a zero. */
 KERNEL_INLINE uint32_t round_to_bf16(float x)
 {
     uint32_t bits = BIT_CAST(uint32_t, x);
@@ -130,5 +136,11 @@ KERNEL_INLINE uint32_t round_to_bf16(float x)
 
 KERNEL_INLINE uint32_t pack_bf16(float low, float high)
 {
+#ifdef __gfx950__
+    typedef __bf16 pair __attribute__((ext_vector_type(2)));
+
+    return BIT_CAST(uint32_t, __builtin_convertvector(((f32x2){low, high}), pair));
+#else
     return round_to_bf16(low) >> 16 | (round_to_bf16(high) & 0xFFFF0000);
+#endif
 }

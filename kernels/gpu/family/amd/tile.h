@@ -1,9 +1,9 @@
-/* What the tile layers of CDNA and RDNA3 share.
+/* What AMD's tile layers share.
  *
- * Both compute the transpose of each product, with the resident rows as the instruction's columns. A lane
+ * All compute the transpose of each product, with the resident rows as the instruction's columns. A lane
  * then has one row of a tile, and the scores come out where the second product takes its weights.
  *
- * Neither can transpose as it reads shared memory, so the V tile is transposed as it is written. Its
+ * None can transpose as it reads shared memory, so the V tile is transposed as it is written. Its
  * unit is one dim of a patch's four rows, 8 bytes. Two dims make a 16-byte write, and the four writes of a
  * patch go to four planes:
  *
@@ -22,6 +22,11 @@
 
 #define PLANE_PITCH (LDS_DIM * 2 + 32)
 #define V_TILE_BYTES(rows) ((rows) * PLANE_PITCH)
+
+/* Bytes by which a tile's last eight rows are out of step with its first. */
+#ifndef V_CHUNK_SKEW
+#define V_CHUNK_SKEW 0
+#endif
 
 typedef float tile_t __attribute__((ext_vector_type(TILE_ELEMENTS)));
 
@@ -71,7 +76,18 @@ KERNEL_INLINE uint32_t high_halves(uint32_t first, uint32_t second)
 /* `row` is the first of a patch. */
 KERNEL_INLINE uint32_t v_tile_offset(uint32_t row, uint32_t dim)
 {
-    return (row + dim % CHUNK / 2) * PLANE_PITCH + dim / CHUNK * CHUNK_BYTES + dim % 2 * 8;
+    return (row + dim % CHUNK / 2) * PLANE_PITCH + dim / CHUNK * CHUNK_BYTES + dim % 2 * 8 +
+           row / CHUNK % 2 * V_CHUNK_SKEW;
+}
+
+/* One dim of eight rows. Volatile, or the compiler pairs reads that belong to different operands and then has
+ * to move them. */
+KERNEL_INLINE u32x4 v_tile_load_chunk(const SHARED char *first)
+{
+    const u32x2 low = *(const volatile SHARED u32x2 *)first;
+    const u32x2 high = *(const volatile SHARED u32x2 *)(first + V_TILE_BYTES(PATCH_ROWS));
+
+    return __builtin_shufflevector(low, high, 0, 1, 2, 3);
 }
 
 KERNEL_INLINE void v_tile_store(SHARED char *lds_tile, uint32_t row, uint32_t chunk,

@@ -1,6 +1,6 @@
 /* The tile layer on MFMA 16x16x16, in waves of 64. Lane l has row l % 16 of a tile, and the four columns from
  * 4 * (l / 16) on. A dot product may take its dims in any order, so the lane takes chunk l / 16 of both
- * operands whole, and spends it on two instructions. */
+ * operands whole, and spends it on two instructions, or on gfx950 on one that is twice as deep. */
 #pragma once
 
 #include "kernels/gpu/family/amd/tile.h"
@@ -67,7 +67,18 @@ KERNEL_INLINE tile_t mfma(tile_t sum, u32x2 resident, u32x2 streamed)
 
 KERNEL_INLINE tile_t mma_abt(tile_t scores, const struct frag_a *frag_a, const struct frag_b *frag_b)
 {
+#ifdef __gfx950__
+    typedef _Float16 fp16x8 __attribute__((ext_vector_type(8)));
+    typedef __bf16 bf16x8 __attribute__((ext_vector_type(8)));
+
+    if (TILE_FP16)
+        return __builtin_amdgcn_mfma_f32_16x16x32_f16(BIT_CAST(fp16x8, frag_b->chunk),
+                                                      BIT_CAST(fp16x8, frag_a->chunk[0]), scores, 0, 0, 0);
+    return __builtin_amdgcn_mfma_f32_16x16x32_bf16(BIT_CAST(bf16x8, frag_b->chunk),
+                                                   BIT_CAST(bf16x8, frag_a->chunk[0]), scores, 0, 0, 0);
+#else
     return mfma(mfma(scores, frag_a->chunk[0].lo, frag_b->chunk.lo), frag_a->chunk[0].hi, frag_b->chunk.hi);
+#endif
 }
 
 KERNEL_INLINE struct frag_p frag_p_of(tile_t tile)
