@@ -199,7 +199,7 @@ ATTND_API void attnd_prepared_free(attnd_prepared *prepared);
 
 typedef struct attnd_sequence_shape {
     uint32_t size;
-    attnd_dtype dtype; /* as stored; fp32 ops may use a 16-bit sequence */
+    attnd_dtype dtype; /* as stored; fp32 ops may use a 16-bit sequence, and any op an 8-bit one */
     uint32_t layers;
     uint32_t kv_heads;
     uint32_t head_dim;

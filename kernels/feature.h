@@ -17,17 +17,21 @@ enum feature {
     FEATURE_CACHE = 1 << 8, /* lengths, left padding, pages and appended rows */
     FEATURE_DBIAS = 1 << 9,
     FEATURE_BLOCK_MASK = 1 << 10,
+    FEATURE_QUANTIZED = 1 << 11,  /* k and v have 8 bits, and scales */
+    FEATURE_ROW_SCALES = 1 << 12, /* with it: each row has its own, which an append works out */
 };
 
 /* With only these, a score is scale * q.k, is hidden by nothing but the window, and is never dropped. */
 #define FEATURES_PLAIN (FEATURE_WINDOW | FEATURE_SINKS | FEATURE_PACKED | FEATURE_CACHE)
 
+#define FEATURES_QUANTIZED (FEATURE_QUANTIZED | FEATURE_ROW_SCALES)
+
 /* The op's name for the lowest of these bits. */
 static inline const char *feature_name(uint32_t features)
 {
-    static const char *const names[32] = {"window",   "softcap", "alibi",     "bias",
-                                          "mask",     "dropout", "sinks",     "cu_seqlens_q",
-                                          "KV cache", "dbias",   "block_mask"};
+    static const char *const names[32] = {"window",     "softcap",     "alibi",        "bias",     "mask",
+                                          "dropout",    "sinks",       "cu_seqlens_q", "KV cache", "dbias",
+                                          "block_mask", "8-bit cache", "8-bit cache"};
     const char *name = names[__builtin_ctz(features)];
 
     return name ? name : "an unknown option";

@@ -38,6 +38,9 @@ enum element_type {
     TYPE_BOOL,
     TYPE_INT32,
     TYPE_INT64,
+    TYPE_INT8,
+    TYPE_FP8_E4M3,
+    TYPE_FP8_E4M3_FNUZ,
     TYPES,
 };
 
@@ -95,7 +98,8 @@ struct job {
     uint32_t tables_checked; /* the host has checked the index tables and the entries of block_mask */
 
     /* k and v are of one type, which products are computed in. q, k_new and v_new are of that type, or in a
-     * job with a cache all fp32 and rounded to it. out is of q's type or fp32. */
+     * job with a cache all fp32 and rounded to it. With FEATURE_QUANTIZED they are of any one float type. out
+     * is of q's type or fp32. */
     struct view q, k, v, out;
     struct view lse;        /* written by forward and merge, if present */
     struct row_stats stats; /* written likewise, both or neither; read by backward */
@@ -114,6 +118,11 @@ struct job {
     struct view k_new, v_new;   /* rows as q's; heads as k's */
 
     union {
+        struct {
+            /* With FEATURE_QUANTIZED: fp32 (batch, head, row), indexed as k. Without a v_scale, v is the
+             * first columns of k. */
+            struct view k_scale, v_scale;
+        };
         struct {
             /* Of q's type. Rows of a packed tensor that belong to no sequence are left alone. */
             struct view dout, dq, dk, dv;
@@ -150,12 +159,18 @@ KERNEL_INLINE unsigned job_view_number(const struct job *job, const struct view 
 
 KERNEL_INLINE int type_size(uint32_t type)
 {
-    /* A byte for each type, in one word: an array would put a GPU's copy in memory. */
-    const uint64_t sizes = 2ULL << 8 * TYPE_FP16 | 2ULL << 8 * TYPE_BF16 | 4ULL << 8 * TYPE_FP32 |
-                           1ULL << 8 * TYPE_BOOL | 4ULL << 8 * TYPE_INT32 | 8ULL << 8 * TYPE_INT64;
+    /* Four bits for each type, in one word: an array would put a GPU's copy in memory. */
+    const uint64_t sizes = 2ULL << 4 * TYPE_FP16 | 2ULL << 4 * TYPE_BF16 | 4ULL << 4 * TYPE_FP32 |
+                           1ULL << 4 * TYPE_BOOL | 4ULL << 4 * TYPE_INT32 | 8ULL << 4 * TYPE_INT64 |
+                           1ULL << 4 * TYPE_INT8 | 1ULL << 4 * TYPE_FP8_E4M3 | 1ULL << 4 * TYPE_FP8_E4M3_FNUZ;
 
-    _Static_assert(TYPES == TYPE_INT64 + 1, "every type needs its size here");
-    return (int)(sizes >> 8 * type & 0xFF);
+    _Static_assert(TYPES == TYPE_FP8_E4M3_FNUZ + 1, "every type needs its size here");
+    return (int)(sizes >> 4 * type & 0xF);
+}
+
+KERNEL_INLINE bool type_is_quantized(uint32_t type)
+{
+    return type == TYPE_INT8 || type == TYPE_FP8_E4M3 || type == TYPE_FP8_E4M3_FNUZ;
 }
 
 KERNEL_INLINE bool view_is_present(const struct view *view)
@@ -167,6 +182,12 @@ KERNEL_INLINE bool view_is_present(const struct view *view)
 KERNEL_INLINE bool job_has_only(const struct job *job, uint32_t features)
 {
     return (job->features & ~features) == 0;
+}
+
+/* The scales of an 8-bit v. */
+KERNEL_INLINE const struct view *job_v_scale(const struct job *job)
+{
+    return view_is_present(&job->v_scale) ? &job->v_scale : &job->k_scale;
 }
 
 /* In elements from the view's address. */

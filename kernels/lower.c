@@ -15,6 +15,9 @@ SAME(ATTND_FP32, TYPE_FP32);
 SAME(ATTND_BOOL, TYPE_BOOL);
 SAME(ATTND_INT32, TYPE_INT32);
 SAME(ATTND_INT64, TYPE_INT64);
+SAME(ATTND_INT8, TYPE_INT8);
+SAME(ATTND_FP8_E4M3, TYPE_FP8_E4M3);
+SAME(ATTND_FP8_E4M3_FNUZ, TYPE_FP8_E4M3_FNUZ);
 SAME(ATTND_FORWARD, JOB_FORWARD);
 SAME(ATTND_BACKWARD, JOB_BACKWARD);
 SAME(ATTND_MERGE, JOB_MERGE);
@@ -73,6 +76,13 @@ static void lower_broadcast(struct lowering *l, struct view *view, const attnd_t
         lower_view(l, view, tensor, axes_ending_at(tensor, last), access);
 }
 
+static void lower_scales(struct lowering *l, struct view *view, const attnd_tensor *scales, uint8_t access)
+{
+    if (scales)
+        lower_view(l, view, scales, axes_of_scales(scales, l->op->layout),
+                   op_has_row_scales(l->op) ? access : ACCESS_READ);
+}
+
 static void lower_lse(struct lowering *l, struct view *view, const attnd_tensor *lse, uint8_t access)
 {
     if (lse)
@@ -118,6 +128,8 @@ static void lower_inputs(struct lowering *l, struct job *job)
     lower_rows(l, &job->q, op->q, ACCESS_READ);
     lower_rows(l, &job->k, op->k, cache);
     lower_rows(l, &job->v, op->v, cache);
+    lower_scales(l, &job->k_scale, op->k_scale, cache);
+    lower_scales(l, &job->v_scale, op->v_scale, cache);
     lower_rows(l, &job->k_new, op->k_new, ACCESS_READ);
     lower_rows(l, &job->v_new, op->v_new, ACCESS_READ);
     lower_broadcast(l, &job->q_offsets, op->cu_seqlens_q, AXIS_BATCH, ACCESS_READ);
@@ -249,6 +261,9 @@ void lower_op(const struct op *op, const struct op_shape *shape, struct job *job
 
     *job = lower_numbers(&op->args, shape);
     job->features = lower_features(&op->args, job);
+    if (shape->quantized)
+        job->features |=
+            op->args.sequence_count || op_has_row_scales(&op->args) ? FEATURES_QUANTIZED : FEATURE_QUANTIZED;
     memset(extents, 0, JOB_VIEWS * sizeof *extents);
     if (buffers)
         memset((void *)buffers, 0, JOB_VIEWS * sizeof(attnd_buffer *));

@@ -18,7 +18,7 @@ struct extent {
 
 /* Fills the job and, by job_view_number(), its extents. A tensor lies at its offset into its buffer's data,
  * or else at its own `data`, which is taken to be on the device. `shape` must not be empty. With the daemon's
- * sequences, k, v and their tables are left for the daemon to fill.
+ * sequences, k, v, their scales and their tables are left for the daemon to fill.
  *
  * If `buffers` is not NULL, it receives the buffer behind each view, or NULL. */
 void lower_op(const struct op *op, const struct op_shape *shape, struct job *job,

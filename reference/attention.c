@@ -9,6 +9,7 @@
 #include "proto/op/error.h"
 #include "reference/element.h"
 #include "reference/philox.h"
+#include "reference/quantize.h"
 
 #define MAX_DIM 576
 #define LANES 4
@@ -83,10 +84,13 @@ static void add_row(const struct operand *operand, struct place place, const dou
 }
 
 /* An fp32 op over a 16-bit cache computes on values that are rounded to the cache's type. */
-static void load_as(attnd_dtype dtype, const struct operand *operand, struct place place, double *row)
+static void load_rounded(const struct problem *problem, const struct operand *operand, struct place place,
+                         double *row)
 {
+    attnd_dtype dtype = problem->op->k->dtype;
+
     operand_load_row(operand, place, row);
-    if (operand->tensor->dtype == dtype)
+    if (operand->tensor->dtype == dtype || problem->op->k_scale)
         return;
     for (int64_t i = 0; i < operand->size.column; i++) {
         uint32_t stored;
@@ -110,19 +114,46 @@ static struct place key_place(const struct keys *keys, int64_t key)
     return place;
 }
 
+/* Turns a key and its value into what an 8-bit cache stands for. They hold codes, or if they are new what is
+ * to be appended. */
+static void key_dequantize(const struct keys *keys, int64_t key)
+{
+    const struct problem *problem = keys->problem;
+    const attnd_op *op = problem->op;
+    double *k = keys->k + key * keys->dim, *v = keys->v + key * keys->dim_v;
+    double k_scale = operand_load(&problem->k_scale, key_place(keys, key));
+    double v_scale = operand_load(&problem->v_scale, key_place(keys, key));
+
+    if (key >= keys->sequence.cached) {
+        bool are_own = op->k_scale->rank > 1;
+
+        if (are_own) {
+            k_scale = quantize_scale(op->k->dtype, k, keys->dim);
+            v_scale = op->v_scale ? quantize_scale(op->k->dtype, v, keys->dim_v) : k_scale;
+        }
+        quantize_row(op->k->dtype, k, keys->dim, k_scale, are_own);
+        quantize_row(op->k->dtype, v, keys->dim_v, v_scale, are_own);
+    }
+    for (int64_t i = 0; i < keys->dim; i++)
+        k[i] *= k_scale;
+    for (int64_t i = 0; i < keys->dim_v; i++)
+        v[i] *= v_scale;
+}
+
 static void keys_load(struct keys *keys)
 {
     const struct problem *problem = keys->problem;
     const struct sequence *sequence = &keys->sequence;
-    attnd_dtype dtype = problem->op->k->dtype;
 
     for (int64_t key = 0; key < sequence->keys; key++) {
         bool cached = key < sequence->cached;
         struct place appended = {sequence->index, keys->head, sequence->q_first + key - sequence->cached, 0};
         struct place place = cached ? key_place(keys, key) : appended;
 
-        load_as(dtype, cached ? &problem->k : &problem->k_new, place, keys->k + key * keys->dim);
-        load_as(dtype, cached ? &problem->v : &problem->v_new, place, keys->v + key * keys->dim_v);
+        load_rounded(problem, cached ? &problem->k : &problem->k_new, place, keys->k + key * keys->dim);
+        load_rounded(problem, cached ? &problem->v : &problem->v_new, place, keys->v + key * keys->dim_v);
+        if (problem->op->k_scale)
+            key_dequantize(keys, key);
     }
 }
 
@@ -232,7 +263,9 @@ static void query_forward(const struct keys *keys, struct query *query)
 {
     const struct problem *problem = keys->problem;
 
-    load_as(problem->op->k->dtype, &problem->q, query->place, query->q);
+    load_rounded(problem, &problem->q, query->place, query->q);
+    for (int64_t i = 0; problem->op->k_scale && i < keys->dim; i++)
+        query->q[i] = element_round(query->q[i], element_digits(ATTND_FP16));
     query_softmax(keys, query);
     if (problem->op->dropout != 0)
         query_drop(keys, query);

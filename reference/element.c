@@ -14,8 +14,9 @@ union element {
 size_t element_size(attnd_dtype dtype)
 {
     static const size_t sizes[] = {
-        [ATTND_FP16] = 2, [ATTND_BF16] = 2,  [ATTND_FP32] = 4,
-        [ATTND_BOOL] = 1, [ATTND_INT32] = 4, [ATTND_INT64] = 8,
+        [ATTND_FP16] = 2, [ATTND_BF16] = 2,     [ATTND_FP32] = 4,
+        [ATTND_BOOL] = 1, [ATTND_INT32] = 4,    [ATTND_INT64] = 8,
+        [ATTND_INT8] = 1, [ATTND_FP8_E4M3] = 1, [ATTND_FP8_E4M3_FNUZ] = 1,
     };
 
     return sizes[dtype];
@@ -24,6 +25,11 @@ size_t element_size(attnd_dtype dtype)
 int element_digits(attnd_dtype dtype)
 {
     return dtype == ATTND_FP16 ? 11 : dtype == ATTND_BF16 ? 8 : 24;
+}
+
+double element_largest_code(attnd_dtype dtype)
+{
+    return dtype == ATTND_INT8 ? 127 : dtype == ATTND_FP8_E4M3 ? 448 : 240;
 }
 
 double element_round(double value, int digits)
@@ -76,6 +82,35 @@ static uint16_t bfloat_encode(double value)
     return (uint16_t)((union element){.f32 = (float)element_round(value, 8)}.u32 >> 16);
 }
 
+/* The step between an e4m3 type's denormals. */
+static double e4m3_least(attnd_dtype dtype)
+{
+    return dtype == ATTND_FP8_E4M3 ? 0x1p-9 : 0x1p-10;
+}
+
+static double e4m3_decode(attnd_dtype dtype, uint8_t bits)
+{
+    int exponent = bits >> 3 & 15, fraction = bits & 7;
+    double size = (exponent ? (8 + fraction) << (exponent - 1) : fraction) * e4m3_least(dtype);
+
+    if (dtype == ATTND_FP8_E4M3 ? exponent == 15 && fraction == 7 : bits == 0x80)
+        return NAN;
+    return bits >> 7 ? -size : size;
+}
+
+static uint8_t e4m3_encode(attnd_dtype dtype, double value)
+{
+    double steps = fmin(fabs(value), element_largest_code(dtype)) / e4m3_least(dtype);
+    int code = 0;
+
+    if (isnan(value))
+        return dtype == ATTND_FP8_E4M3 ? 0x7F : 0x80;
+    for (; steps >= 16; code += 8)
+        steps /= 2;
+    code += (int)lrint(steps);
+    return (uint8_t)(signbit(value) && (code != 0 || dtype == ATTND_FP8_E4M3) ? 0x80 | code : code);
+}
+
 double element_load(attnd_dtype dtype, const void *address)
 {
     union element x;
@@ -96,6 +131,11 @@ double element_load(attnd_dtype dtype, const void *address)
     case ATTND_INT64:
         memcpy(&x, address, 8);
         return (double)x.i64;
+    case ATTND_INT8:
+        return *(const int8_t *)address;
+    case ATTND_FP8_E4M3:
+    case ATTND_FP8_E4M3_FNUZ:
+        return e4m3_decode(dtype, *(const uint8_t *)address);
     default:
         return *(const uint8_t *)address != 0;
     }
@@ -118,6 +158,13 @@ void element_store(attnd_dtype dtype, void *address, double value)
         break;
     case ATTND_INT64:
         memcpy(address, &(int64_t){(int64_t)value}, 8);
+        break;
+    case ATTND_INT8:
+        *(int8_t *)address = (int8_t)(isnan(value) ? 0 : lrint(fmax(fmin(value, 127), -127)));
+        break;
+    case ATTND_FP8_E4M3:
+    case ATTND_FP8_E4M3_FNUZ:
+        *(uint8_t *)address = e4m3_encode(dtype, value);
         break;
     default:
         *(uint8_t *)address = value != 0;

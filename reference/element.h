@@ -8,6 +8,9 @@ size_t element_size(attnd_dtype dtype);
 /* The bits of a float type's significand, the implicit one included. */
 int element_digits(attnd_dtype dtype);
 
+/* The largest finite value of an 8-bit type, which a store of anything larger gives too. */
+double element_largest_code(attnd_dtype dtype);
+
 /* The address need not be aligned. A store rounds to the nearest value, and ties to even. */
 double element_load(attnd_dtype dtype, const void *address);
 void element_store(attnd_dtype dtype, void *address, double value);

@@ -1,6 +1,16 @@
 reference_library = static_library(
   'reference',
-  files('attention.c', 'element.c', 'noise.c', 'operand.c', 'philox.c', 'problem.c', 'reference.c', 'verdict.c'),
+  files(
+    'attention.c',
+    'element.c',
+    'noise.c',
+    'operand.c',
+    'philox.c',
+    'problem.c',
+    'quantize.c',
+    'reference.c',
+    'verdict.c',
+  ),
   c_args: no_coverage,
   dependencies: proto_op,
   override_options: 'optimization=3',

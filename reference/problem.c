@@ -12,6 +12,11 @@ struct operand problem_rows(const attnd_op *op, const attnd_tensor *tensor)
     return operand_of(tensor, op->layout == ATTND_BHSD && tensor && tensor->rank == 4 ? "bhrc" : "brhc");
 }
 
+struct operand problem_scales(const attnd_op *op, const attnd_tensor *tensor)
+{
+    return operand_of(tensor, op->layout == ATTND_BHSD && tensor && tensor->rank == 3 ? "bhr" : "brh");
+}
+
 struct operand problem_lse(const attnd_tensor *tensor)
 {
     return operand_of(tensor, "bhr");
@@ -65,6 +70,8 @@ attnd_status problem_init(struct problem *problem, const attnd_op *op,
         .q = problem_rows(op, op->q),
         .k = problem_rows(op, op->k),
         .v = problem_rows(op, op->v),
+        .k_scale = problem_scales(op, op->k_scale),
+        .v_scale = problem_scales(op, op->v_scale ? op->v_scale : op->k_scale),
         .k_new = problem_rows(op, op->k_new),
         .v_new = problem_rows(op, op->v_new),
         .bias = operand_of(op->bias, "bhrc"),

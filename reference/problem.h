@@ -10,8 +10,8 @@ struct problem {
     int64_t batch, heads;
     double scale;
 
-    struct operand q, k, v, k_new, v_new, bias, mask, block_mask, partial_blocks, alibi, sinks, dout,
-        block_table;
+    struct operand q, k, v, k_scale, v_scale, k_new, v_new, bias, mask, block_mask, partial_blocks, alibi,
+        sinks, dout, block_table;
     struct operand out, lse, stats, keep, dq, dk, dv, dbias, dsinks;
 };
 
@@ -28,8 +28,9 @@ attnd_status problem_init(struct problem *problem, const attnd_op *op,
                           const struct reference_options *options, struct reference *reference,
                           attnd_error *error);
 
-/* A tensor that is shaped like q, or like lse or stats. */
+/* A tensor that is shaped like q, or like k_scale, lse or stats. */
 struct operand problem_rows(const attnd_op *op, const attnd_tensor *tensor);
+struct operand problem_scales(const attnd_op *op, const attnd_tensor *tensor);
 struct operand problem_lse(const attnd_tensor *tensor);
 struct operand problem_stats(const attnd_tensor *tensor);
 

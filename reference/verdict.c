@@ -22,6 +22,8 @@ struct deviation {
 /* The type that the op's products are computed in. */
 static attnd_dtype working_type(const attnd_op *op)
 {
+    if (op->k_scale)
+        return op->q->dtype == ATTND_BF16 ? ATTND_BF16 : ATTND_FP16;
     return op->k ? op->k->dtype : op->out ? op->out->dtype : ATTND_FP32;
 }
 

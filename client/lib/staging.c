@@ -70,8 +70,7 @@ static attnd_status staging_plan(struct staging *staging, struct op *op, uint64_
         copy->plain = *tensor;
         copy->shared = tensor;
         copy->comes_out = op_writes(op, given);
-        copy->goes_in =
-            !copy->comes_out || op->args.cu_seqlens_q || tensor == op->args.k || tensor == op->args.v;
+        copy->goes_in = !copy->comes_out || op->args.cu_seqlens_q || op_appends_to(op, given);
         if (!tensor_compact(tensor, &bytes))
             return error_set(error, ATTND_NO_MEMORY, "%s: is too large to copy", given->name);
         tensor->offset = *total_bytes;

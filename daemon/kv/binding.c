@@ -94,6 +94,15 @@ static int64_t page_number(const struct page *page)
     return (int64_t)(page->address / PAGE_ALIGNMENT) - 1;
 }
 
+static struct view scales_at(const struct job *job, uint64_t offset)
+{
+    return (struct view){.address = PAGE_ALIGNMENT + offset,
+                         .batch = PAGE_ALIGNMENT / sizeof(float),
+                         .head = job->kv_heads > 1 ? PAGE_ROWS : 0,
+                         .row = 1,
+                         .type = TYPE_FP32};
+}
+
 static void point_at_pages(struct kv_binding *binding, int64_t longest)
 {
     const struct page_layout *layout = &binding->caches[0]->layout;
@@ -108,6 +117,10 @@ static void point_at_pages(struct kv_binding *binding, int64_t longest)
     job->k.head = job->kv_heads > 1 ? PAGE_ROWS * layout->k_row : 0;
     job->v.head = job->kv_heads > 1 ? PAGE_ROWS * layout->v_row : 0;
     job->v.address += layout->v_offset;
+    if (type_is_quantized(type)) {
+        job->k_scale = scales_at(job, layout->k_scale_offset);
+        job->v_scale = scales_at(job, layout->v_scale_offset);
+    }
     job->seq_k = longest;
     job->page_size = PAGE_ROWS;
     job->page_count = INT64_MAX;

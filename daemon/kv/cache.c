@@ -17,8 +17,18 @@ void kv_cache_init(struct kv_cache *cache, struct device *device, struct account
 
     *cache = (struct kv_cache){
         .device = device, .account = account, .layer_count = shape->layers, .layers = layers};
-    cache->layout = (struct page_layout){shape->dtype, k_row, v_row, column_bytes * (uint64_t)k_row,
-                                         column_bytes * (uint64_t)(k_row + v_row)};
+    cache->layout = (struct page_layout){.type = shape->dtype,
+                                         .k_row = k_row,
+                                         .v_row = v_row,
+                                         .v_offset = column_bytes * (uint64_t)k_row,
+                                         .bytes = column_bytes * (uint64_t)(k_row + v_row)};
+    if (type_is_quantized(shape->dtype)) {
+        const uint64_t scale_bytes = (uint64_t)shape->kv_heads * PAGE_ROWS * sizeof(float);
+
+        cache->layout.k_scale_offset = cache->layout.bytes;
+        cache->layout.v_scale_offset = cache->layout.bytes + scale_bytes;
+        cache->layout.bytes += 2 * scale_bytes;
+    }
 }
 
 void kv_cache_destroy(struct kv_cache *cache)

@@ -7,11 +7,14 @@
 
 /*     a page:  K [kv_heads][PAGE_ROWS][k_row]  then  V [kv_heads][PAGE_ROWS][v_row]
  *
+ * In an 8-bit cache, K's scales and then V's follow, each fp32 [kv_heads][PAGE_ROWS].
+ *
  * Each row is padded to a multiple of 8 elements, so that kernels can load it in whole vectors. */
 struct page_layout {
     uint32_t type;        /* enum element_type */
     int64_t k_row, v_row; /* in elements */
     uint64_t v_offset, bytes;
+    uint64_t k_scale_offset, v_scale_offset; /* 0 unless the type has 8 bits */
 };
 
 struct kv_layer {

@@ -71,6 +71,12 @@ static inline int64_t cpu_summary_rows(const struct cpu_summary *summary)
     return summary->batches * summary->heads * summary->rows;
 }
 
+/* The type whose precision a job's products have. */
+static inline uint32_t cpu_working_type(const struct job *job)
+{
+    return !type_is_quantized(job->k.type) ? job->k.type : job->q.type == TYPE_BF16 ? TYPE_BF16 : TYPE_FP16;
+}
+
 /* How a job is cut into units. It follows from the job and the device alone. */
 struct cpu_tiling {
     const struct job *job;

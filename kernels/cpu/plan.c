@@ -27,6 +27,7 @@
 #define SUMMARY_ELEMENT_NS 0.05
 #define DROPOUT_NS 1.0
 #define ELEMENT_NS 0.15 /* to fetch an element and pack or convert it */
+#define QUANTIZE_NS 2.0
 
 /* So many that no index overflows, and more than any machine could finish. */
 #define MAX_TILES 0x1p60
@@ -34,7 +35,7 @@
 
 #define CPU_FEATURES                                                                                    \
     (FEATURES_PLAIN | FEATURE_SOFTCAP | FEATURE_ALIBI | FEATURE_BIAS | FEATURE_MASK | FEATURE_DROPOUT | \
-     FEATURE_DBIAS | FEATURE_BLOCK_MASK)
+     FEATURE_DBIAS | FEATURE_BLOCK_MASK | FEATURES_QUANTIZED)
 
 struct planner {
     struct cpu_plan *plan;
@@ -143,8 +144,9 @@ static void plan_append(struct planner *planner)
 {
     const struct job *job = planner->job;
     double elements = (double)append_rows(job) * job->kv_heads * (double)(job->dim + job->dim_v);
+    double each_ns = type_is_quantized(job->k.type) ? QUANTIZE_NS : ELEMENT_NS;
 
-    plan_add(planner, PASS_APPEND, DIV_UP(append_rows(job), CPU_APPEND_ROWS), elements * ELEMENT_NS);
+    plan_add(planner, PASS_APPEND, DIV_UP(append_rows(job), CPU_APPEND_ROWS), elements * each_ns);
 }
 
 /* Returns the time that it takes to make. */
@@ -294,8 +296,8 @@ static void plan_attention(struct planner *planner, const struct cpu_isa *isa)
                                    mean_length(job, &job->k_offsets, job->total_k, job->seq_k));
     tiling->decode = job->kind == JOB_FORWARD && planner->rows <= DECODE_MAX_ROWS && job->k.column == 1 &&
                      job->v.column == 1;
-    if (!tiling->decode && isa->by_type[job->k.type].kernels)
-        planner->engine = isa->by_type[job->k.type];
+    if (!tiling->decode && isa->by_type[cpu_working_type(job)].kernels)
+        planner->engine = isa->by_type[cpu_working_type(job)];
     plan_blocks(planner);
     plan_masks(tiling);
     if (job->kind == JOB_FORWARD)

@@ -59,6 +59,10 @@ typedef enum attnd_dtype {
     ATTND_BOOL = 4, /* one byte; any value but 0 is true */
     ATTND_INT32 = 5,
     ATTND_INT64 = 6,
+    /* The codes of an 8-bit KV cache. */
+    ATTND_INT8 = 7,
+    ATTND_FP8_E4M3 = 8,      /* PyTorch's float8_e4m3fn */
+    ATTND_FP8_E4M3_FNUZ = 9, /* PyTorch's float8_e4m3fnuz, which vLLM keeps on gfx942 */
 } attnd_dtype;
 
 typedef struct attnd_device {
@@ -201,6 +205,11 @@ typedef struct attnd_op {
     const attnd_tensor *block_mask;     /* bool or int32, broadcast to [B, H, Sq / block_q, Sk / block_k] */
     const attnd_tensor *partial_blocks; /* optional; bool [N, block_q, block_k] */
     uint32_t block_q, block_k;          /* multiples of 64; default 128 */
+
+    /* fp32 factors for the codes of an 8-bit k and v. Either both are fixed: [], [1] or [Hk]. Or both have
+     * k's shape without its last axis, and an append writes those of its rows. */
+    const attnd_tensor *k_scale;
+    const attnd_tensor *v_scale; /* left out if v is the first columns of k */
 } attnd_op;
 
 #ifdef __cplusplus

@@ -25,6 +25,15 @@ struct axes axes_of_rows(const attnd_tensor *tensor, attnd_layout layout)
     return axes_pick(tensor, layout == ATTND_BHSD ? (int[]){0, 1, 2, 3} : (int[]){0, 2, 1, 3});
 }
 
+struct axes axes_of_scales(const attnd_tensor *tensor, attnd_layout layout)
+{
+    if (tensor->rank < 2)
+        return axes_ending_at(tensor, AXIS_HEAD);
+    if (tensor->rank == 2)
+        return axes_pick(tensor, (int[]){LACKS, 1, 0, LACKS});
+    return axes_pick(tensor, layout == ATTND_BHSD ? (int[]){0, 1, 2, LACKS} : (int[]){0, 2, 1, LACKS});
+}
+
 struct axes axes_of_stats(const attnd_tensor *tensor, bool packed)
 {
     return axes_pick(tensor, packed ? (int[]){LACKS, 0, 1, 2} : (int[]){0, 1, 2, 3});

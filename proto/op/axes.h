@@ -21,6 +21,9 @@ struct axes {
 /* q, k, v and their like: rank 4 in either layout, or [total, H, D]. */
 struct axes axes_of_rows(const attnd_tensor *tensor, attnd_layout layout);
 
+/* k_scale and v_scale: the axes of k but its last, or else [Hk] or none. */
+struct axes axes_of_scales(const attnd_tensor *tensor, attnd_layout layout);
+
 /* lse and stats: the last axis of stats is the column. */
 struct axes axes_of_stats(const attnd_tensor *tensor, bool packed);
 

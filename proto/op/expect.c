@@ -24,6 +24,15 @@ attnd_status expect_float(const char *name, attnd_dtype dtype, attnd_error *erro
     return ATTND_OK;
 }
 
+attnd_status expect_cache_dtype(const char *name, attnd_dtype dtype, attnd_error *error)
+{
+    if (!dtype_is_float(dtype) && !dtype_is_quantized(dtype))
+        return error_set(error, ATTND_INVALID,
+                         "%s: dtype is %s but must be fp16, bf16 or fp32, or int8, fp8_e4m3 or fp8_e4m3_fnuz",
+                         name, dtype_name(dtype));
+    return ATTND_OK;
+}
+
 attnd_status expect_dtype_of(const char *name, attnd_dtype dtype, const struct operand *model, bool or_fp32,
                              attnd_error *error)
 {
@@ -42,14 +51,13 @@ attnd_status expect_rank(const char *name, const attnd_tensor *tensor, unsigned 
     return ATTND_OK;
 }
 
-attnd_status expect_rows(const char *name, const attnd_tensor *tensor, attnd_layout layout, bool packed,
-                         struct operand *rows, attnd_error *error)
+static attnd_status expect_shape_of_rows(const char *name, const attnd_tensor *tensor, attnd_layout layout,
+                                         bool packed, struct operand *rows, attnd_error *error)
 {
     if (packed)
         TRY(expect_rank(name, tensor, 3, "[total, H, D], as it is packed", error));
     else
         TRY(expect_rank(name, tensor, 4, layout == ATTND_BHSD ? "[B, H, S, D]" : "[B, S, H, D]", error));
-    TRY(expect_float(name, tensor->dtype, error));
 
     *rows = (struct operand){name, tensor->dtype, axes_of_rows(tensor, layout)};
     for (int axis = 0; axis < AXIS_COUNT; axis++) {
@@ -61,6 +69,20 @@ attnd_status expect_rows(const char *name, const attnd_tensor *tensor, attnd_lay
                                 axis == AXIS_COLUMN ? LIMIT_HEAD_DIM : LIMIT_LENGTH, error));
     }
     return ATTND_OK;
+}
+
+attnd_status expect_rows(const char *name, const attnd_tensor *tensor, attnd_layout layout, bool packed,
+                         struct operand *rows, attnd_error *error)
+{
+    TRY(expect_shape_of_rows(name, tensor, layout, packed, rows, error));
+    return expect_float(name, tensor->dtype, error);
+}
+
+attnd_status expect_keys(const char *name, const attnd_tensor *tensor, attnd_layout layout, bool packed,
+                         struct operand *rows, attnd_error *error)
+{
+    TRY(expect_shape_of_rows(name, tensor, layout, packed, rows, error));
+    return expect_cache_dtype(name, tensor->dtype, error);
 }
 
 attnd_status expect_axes_of(const struct operand *operand, const struct operand *model, enum axis first,

@@ -14,6 +14,9 @@ attnd_status expect_dtype(const char *name, const attnd_tensor *tensor, attnd_dt
                           attnd_error *error);
 attnd_status expect_float(const char *name, attnd_dtype dtype, attnd_error *error);
 
+/* A dtype that keys and values may be stored in: a float type, or one of 8 bits. */
+attnd_status expect_cache_dtype(const char *name, attnd_dtype dtype, attnd_error *error);
+
 /* The model's dtype, or fp32 as well if `or_fp32`. */
 attnd_status expect_dtype_of(const char *name, attnd_dtype dtype, const struct operand *model, bool or_fp32,
                              attnd_error *error);
@@ -24,6 +27,10 @@ attnd_status expect_rank(const char *name, const attnd_tensor *tensor, unsigned 
 
 /* A float tensor shaped as q is, within the limits. */
 attnd_status expect_rows(const char *name, const attnd_tensor *tensor, attnd_layout layout, bool packed,
+                         struct operand *rows, attnd_error *error);
+
+/* The same for k and v, which may also have 8 bits. */
+attnd_status expect_keys(const char *name, const attnd_tensor *tensor, attnd_layout layout, bool packed,
                          struct operand *rows, attnd_error *error);
 
 /* That `operand` is as long as `model` on the axes from `first` to `last`. */

@@ -88,6 +88,8 @@ static const struct field fields[] = {
     {TENSOR(k_lengths, CACHED)},
     {TENSOR(k_first, FORWARD)},
     {TENSOR(block_table, CACHED)},
+    {TENSOR(k_scale, CACHED)},
+    {TENSOR(v_scale, CACHED)},
 
     {TENSOR(src, COPY), .needed_by = COPY},
     {TENSOR(dst, COPY), .needed_by = COPY, .written_by = COPY},
@@ -152,9 +154,16 @@ attnd_status op_check_fields(const struct op *op, attnd_error *error)
     return ATTND_OK;
 }
 
+bool op_appends_to(const struct op *op, const struct op_tensor *given)
+{
+    const attnd_op *args = &op->args;
+    const attnd_tensor *tensor = &given->tensor;
+    bool is_scale = tensor == args->k_scale || tensor == args->v_scale;
+
+    return args->k_new && (tensor == args->k || tensor == args->v || (is_scale && op_has_row_scales(args)));
+}
+
 bool op_writes(const struct op *op, const struct op_tensor *given)
 {
-    if (op->args.k_new && (&given->tensor == op->args.k || &given->tensor == op->args.v))
-        return true;
-    return given->field->written_by & 1U << op->args.kind;
+    return op_appends_to(op, given) || given->field->written_by & 1U << op->args.kind;
 }

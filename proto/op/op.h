@@ -5,7 +5,7 @@
 #include "proto/op/field.h"
 #include "proto/op/limit.h"
 
-#define OP_MAX_TENSORS 35
+#define OP_MAX_TENSORS 37
 
 struct op_tensor {
     const struct field *field;
@@ -47,5 +47,14 @@ attnd_status op_check_fields(const struct op *op, attnd_error *error);
 
 /* Gives a tensor field a tensor, which the caller fills. */
 attnd_tensor *op_add_tensor(struct op *op, const struct field *field);
+
+/* Whether an 8-bit k and v have a scale for each row, and not fixed ones. */
+static inline bool op_has_row_scales(const attnd_op *op)
+{
+    return op->k_scale && op->k_scale->rank > 1;
+}
+
+/* Whether the tensor is part of a cache that the op appends to, and so is written only in part. */
+bool op_appends_to(const struct op *op, const struct op_tensor *given);
 
 bool op_writes(const struct op *op, const struct op_tensor *given);

@@ -9,12 +9,16 @@
 /* Far more than any machine maps, and far enough from 2^63 that sums of such offsets cannot overflow. */
 #define REACH_CEILING ((int64_t)1 << 56)
 
-const char *const dtype_names[] = {"", "fp16", "bf16", "fp32", "bool", "int32", "int64", NULL};
+const char *const dtype_names[] = {"",      "fp16", "bf16",     "fp32",          "bool", "int32",
+                                   "int64", "int8", "fp8_e4m3", "fp8_e4m3_fnuz", NULL};
 
 size_t dtype_size(attnd_dtype dtype)
 {
     switch (dtype) {
     case ATTND_BOOL:
+    case ATTND_INT8:
+    case ATTND_FP8_E4M3:
+    case ATTND_FP8_E4M3_FNUZ:
         return 1;
     case ATTND_FP16:
     case ATTND_BF16:

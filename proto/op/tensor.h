@@ -16,6 +16,11 @@ static inline bool dtype_is_float(attnd_dtype dtype)
     return dtype == ATTND_FP16 || dtype == ATTND_BF16 || dtype == ATTND_FP32;
 }
 
+static inline bool dtype_is_quantized(attnd_dtype dtype)
+{
+    return dtype == ATTND_INT8 || dtype == ATTND_FP8_E4M3 || dtype == ATTND_FP8_E4M3_FNUZ;
+}
+
 /* The bytes of a tensor lie in [begin, end), counted from element (0, ..., 0). Both are 0 if it is empty. */
 struct reach {
     int64_t begin, end;

@@ -58,6 +58,7 @@ static attnd_status check_numbers(const attnd_op *op, attnd_error *error)
 static attnd_status check_combinations(const attnd_op *op, attnd_error *error)
 {
     bool cached = op->kind == ATTND_FORWARD || op->kind == ATTND_APPEND;
+    bool quantized = op->k && dtype_is_quantized(op->k->dtype);
     const struct {
         bool broken;
         const char *message;
@@ -67,6 +68,10 @@ static attnd_status check_combinations(const attnd_op *op, attnd_error *error)
         {op->sequences && (op->k || op->v), "sequences: they replace k and v, so give one or the other"},
         {op->sequences && (op->k_lengths || op->k_first || op->block_table || op->cu_seqlens_k),
          "sequences: they know their own lengths and pages, so give no table for the keys"},
+        {quantized && !cached, "k: has 8 bits, and there is no backward pass over an 8-bit cache"},
+        {quantized && !op->k_scale, "k_scale: is missing, and an 8-bit k needs it"},
+        {op->k_scale && !quantized, "k_scale: applies only to an 8-bit k of your own"},
+        {op->v_scale && !quantized, "v_scale: applies only to an 8-bit v of your own"},
         {op->layer && !op->sequences, "layer: applies only to sequences"},
         {op->k_new && !op->v_new, "v_new: is missing, and k_new needs it"},
         {op->v_new && !op->k_new, "k_new: is missing, and v_new needs it"},
@@ -177,14 +182,48 @@ static attnd_status check_block_table(struct validation *v)
     return ATTND_OK;
 }
 
+static attnd_status check_scale(struct validation *v, const char *name, const attnd_tensor *tensor)
+{
+    const attnd_op *op = v->op;
+
+    TRY(expect_dtype(name, tensor, ATTND_FP32, v->error));
+    if (tensor->rank > 1)
+        TRY(expect_rank(name, tensor, op->k->rank - 1, "those of k but its last; or be [], [1] or [Hk]",
+                        v->error));
+    if ((tensor->rank > 1) != op_has_row_scales(op))
+        return error_set(v->error, ATTND_INVALID,
+                         "%s: it and k_scale must both be fixed, or both have a scale for each row", name);
+
+    struct operand scales = {name, ATTND_FP32, axes_of_scales(tensor, op->layout)};
+    if (op_has_row_scales(op))
+        return expect_axes_of(&scales, &v->k, AXIS_BATCH, AXIS_ROW, v->error);
+    return expect_length(name, "head count", scales.axes.shape[AXIS_HEAD], v->k.axes.shape[AXIS_HEAD], true,
+                         v->error);
+}
+
+static attnd_status check_scales(struct validation *v)
+{
+    if (!v->op->k_scale)
+        return ATTND_OK;
+    TRY(check_scale(v, "k_scale", v->op->k_scale));
+    if (v->op->v_scale)
+        return check_scale(v, "v_scale", v->op->v_scale);
+    if (v->v.axes.shape[AXIS_COLUMN] >= v->k.axes.shape[AXIS_COLUMN])
+        return error_set(
+            v->error, ATTND_INVALID,
+            "v_scale: is missing; only a narrower v that is the first columns of k shares k_scale");
+    return ATTND_OK;
+}
+
 static attnd_status check_own_keys(struct validation *v)
 {
     const attnd_op *op = v->op;
 
-    TRY(expect_rows("k", op->k, op->layout, op->cu_seqlens_k, &v->k, v->error));
-    TRY(expect_rows("v", op->v, op->layout, op->cu_seqlens_k, &v->v, v->error));
+    TRY(expect_keys("k", op->k, op->layout, op->cu_seqlens_k, &v->k, v->error));
+    TRY(expect_keys("v", op->v, op->layout, op->cu_seqlens_k, &v->v, v->error));
     TRY(expect_dtype_of("v", v->v.dtype, &v->k, false, v->error));
     TRY(expect_axes_of(&v->v, &v->k, AXIS_BATCH, AXIS_ROW, v->error));
+    TRY(check_scales(v));
     TRY(check_vector(v, "cu_seqlens_k", op->cu_seqlens_k, 1));
     TRY(check_vector(v, "k_lengths", op->k_lengths, 0));
     TRY(check_vector(v, "k_first", op->k_first, 0));
@@ -204,8 +243,10 @@ static attnd_status check_keys(struct validation *v)
     struct op_shape *shape = v->shape;
 
     TRY(op->sequences ? check_sequences(v) : check_own_keys(v));
-    if (op->sequences || op->k_lengths) {
-        TRY(expect_dtype_of(v->q.name, v->q.dtype, &v->k, true, v->error));
+    shape->quantized = dtype_is_quantized(v->k.dtype);
+    if (op->sequences || op->k_lengths || shape->quantized) {
+        if (!shape->quantized)
+            TRY(expect_dtype_of(v->q.name, v->q.dtype, &v->k, true, v->error));
         TRY(expect_axes_of(&v->q, &v->k, AXIS_COLUMN, AXIS_COLUMN, v->error));
     } else {
         TRY(expect_dtype_of("k", v->k.dtype, &v->q, false, v->error));
@@ -586,6 +627,19 @@ static attnd_status check_apart(const struct op *op, const struct op_tensor *out
     return ATTND_OK;
 }
 
+/* Each of two scales would be written for the same codes, or one scale for two sets of codes. */
+static attnd_status check_row_scales_apart(const attnd_op *op, attnd_error *error)
+{
+    if (!op->k_new || !op_has_row_scales(op) || !op->v_scale)
+        return ATTND_OK;
+    if (start_together(op->k, op->v))
+        return error_set(error, ATTND_INVALID,
+                         "v_scale: v is a view of k and shares k_scale, so leave it out");
+    if (start_together(op->k_scale, op->v_scale))
+        return error_set(error, ATTND_INVALID, "v_scale: is written, but lies where k_scale does");
+    return ATTND_OK;
+}
+
 attnd_status op_validate_memory(const struct op *op, attnd_error *error)
 {
     op_for_each_tensor (given, op) {
@@ -598,14 +652,14 @@ attnd_status op_validate_memory(const struct op *op, attnd_error *error)
     op_for_each_tensor (given, op)
         if (op->args.kind != ATTND_MERGE && given->field->written_by & 1U << op->args.kind)
             TRY(check_apart(op, given, error));
-    return ATTND_OK;
+    return check_row_scales_apart(&op->args, error);
 }
 
 attnd_status sequence_shape_validate(struct sequence_shape *shape, attnd_error *error)
 {
     if (shape->head_dim_v == 0)
         shape->head_dim_v = shape->head_dim;
-    TRY(expect_float("dtype", shape->dtype, error));
+    TRY(expect_cache_dtype("dtype", shape->dtype, error));
     TRY(expect_range("layers", shape->layers, 1, LIMIT_LAYERS, error));
     TRY(expect_range("kv_heads", shape->kv_heads, 1, LIMIT_KV_HEADS, error));
     TRY(expect_range("head_dim", shape->head_dim, 1, LIMIT_HEAD_DIM, error));

@@ -13,6 +13,7 @@ struct op_shape {
     int64_t new_rows;
     int64_t page_size, page_count; /* of a caller's pages */
     int64_t block_q, block_k;      /* of a block_mask */
+    bool quantized;                /* the keys and values have 8 bits */
 };
 
 /* Checks the options, dtypes and shapes. */

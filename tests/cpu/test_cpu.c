@@ -94,6 +94,33 @@ static struct trial *new_trial_with_options(attnd_dtype dtype, struct trial_shap
     return trial;
 }
 
+/* Keys of random codes, none of them a NaN, with a random scale for each. */
+static void quantize_keys(struct trial *trial, attnd_dtype dtype, const attnd_tensor **keys,
+                          const attnd_tensor **scales)
+{
+    const attnd_tensor *numbers = *keys;
+
+    *keys = trial_tensor(trial, dtype, 4, numbers->shape);
+    *scales = trial_tensor(trial, ATTND_FP32, 3, numbers->shape);
+    for (int64_t i = 0; i < element_count(numbers); i++)
+        element_set(*keys, i, 40 * element_get(numbers, i));
+    for (int64_t i = 0; i < element_count(*scales); i++)
+        element_set(*scales, i, element_get(*scales, i) / 40);
+}
+
+START_TEST(caches_of_8_bits_match_float64)
+{
+    struct trial *trial = trial_new_forward(dtype_of(_i), shapes[_i / DTYPES], (attnd_op){.causal = true});
+    attnd_dtype dtype = ATTND_INT8 + (_i + _i / DTYPES) % 3;
+
+    quantize_keys(trial, dtype, &trial->op.k, &trial->op.k_scale);
+    quantize_keys(trial, dtype, &trial->op.v, &trial->op.v_scale);
+    trial_run(trial, device);
+    trial_judge(trial);
+    trial_free(trial);
+}
+END_TEST
+
 START_TEST(options_match_float64)
 {
     check_both_passes(new_trial_with_options(dtype_of(_i), shapes[_i / DTYPES]));
@@ -414,6 +441,7 @@ static Suite *make_suite(const char *name)
     TCase *tests = add_case(suite, "device"), *long_tests = add_case(suite, "long");
 
     tcase_add_loop_test(tests, plain_ops_match_float64_whatever_ran_before, 0, DTYPES * ARRAY_SIZE(shapes));
+    tcase_add_loop_test(tests, caches_of_8_bits_match_float64, 0, DTYPES * ARRAY_SIZE(shapes));
     tcase_add_loop_test(tests, options_match_float64, 0, DTYPES * ARRAY_SIZE(shapes));
     tcase_add_loop_test(tests, masks_match_float64, 0, DTYPES * ARRAY_SIZE(shapes));
     tcase_add_loop_test(tests, hidden_tiles_are_not_computed, 0, 2 * HIDERS);

@@ -36,9 +36,9 @@ def facts():
             )
     numbers = {"ok": _abi.OK, "invalid": _abi.INVALID, "pending": _abi.PENDING, "max_rank": _abi.MAX_RANK}
     numbers |= _abi.KINDS
-    numbers |= {
-        word.replace("bfloat", "bf").replace("float", "fp"): code for word, code in _abi.DTYPES.items()
-    }
+    for word, code in _abi.DTYPES.items():
+        name = word.replace("bfloat", "bf").replace("float", "fp")
+        numbers[name.removesuffix("fn").replace("fnuz", "_fnuz")] = code
     numbers |= {word: words.index(word) for words in _abi.WORDS.values() for word in words}
     for word, number in numbers.items():
         yield "ATTND_" + word.upper().replace("-", "_"), number

@@ -29,6 +29,7 @@ OK, INVALID, PENDING = 0, 1, 16
 MAX_RANK = 8
 KINDS = {"forward": 0, "backward": 1, "merge": 2, "dropout_mask": 3, "append": 4}
 DTYPES = {"float16": 1, "bfloat16": 2, "float32": 3, "bool": 4, "int32": 5, "int64": 6}
+DTYPES |= {"int8": 7, "float8_e4m3fn": 8, "float8_e4m3fnuz": 9}
 WORDS = {"layout": ("bshd", "bhsd"), "align": ("bottom-right", "top-left")}
 
 
@@ -93,6 +94,7 @@ class Op(Sized):
         (POINTER(Tensor), "k_new v_new k_lengths k_first block_table src dst"),
         (POINTER(Tensor), "block_mask partial_blocks"),
         (c_uint32, "block_q block_k"),
+        (POINTER(Tensor), "k_scale v_scale"),
     )
 
 

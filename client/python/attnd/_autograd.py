@@ -13,7 +13,7 @@ from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from . import _array, _flops, _results
-from ._op import OPTION_TYPES, SCALAR_OPTIONS, Scalars, Tensors, given
+from ._op import OPTION_TYPES, SCALAR_OPTIONS, Scalars, Tensors, appended_to, given
 from ._releases import (
     HAS_CUSTOM_OPS,
     any_requires_grad,
@@ -116,6 +116,8 @@ def input_gradients(
     wanted, dout = dict(zip(names, needs, strict=False)), values[0]
     if wanted.get("alibi"):
         raise NotImplementedError("alibi: attnd has no gradient for the slopes; detach them")
+    if "k_scale" in names:
+        raise NotImplementedError("k_scale: attnd has no backward pass over an 8-bit cache")
     if dout is None:
         return [None] * len(names)
     tensors = given(("dout", "out", "stats", *names), values)
@@ -148,8 +150,8 @@ def _refuse_forward_mode(*_: Any, **__: Any) -> None:
     raise NotImplementedError("attnd has no forward-mode derivative")
 
 
-def _define(name: str, first: str, returns: str, kernel: Any, fake: Any) -> None:
-    options = [f"{kind}? {option}" for option, kind in OPTION_TYPES.items()]
+def _define(name: str, first: str, returns: str, kernel: Any, fake: Any, **kinds: str) -> None:
+    options = [f"{kinds.get(option, kind)}? {option}" for option, kind in OPTION_TYPES.items()]
     options[_REQUIRED_OPTIONS:] = [option + "=None" for option in options[_REQUIRED_OPTIONS:]]
     # Results take the order of their axes from the inputs, so a compiler must keep that.
     tags = (torch.Tag.needs_fixed_stride_order, torch.Tag.pt2_compliant_tag)
@@ -172,13 +174,9 @@ def _define_ops() -> None:
         _backward_kernel,
         _backward_fake,
     )
-    _define(
-        "append",
-        "Tensor(a!) k, Tensor(b!) v, Tensor k_new, Tensor v_new",
-        "()",
-        _append_kernel,
-        lambda *_: None,
-    )
+    append = ("Tensor(a!) k, Tensor(b!) v, Tensor k_new, Tensor v_new", "()", _append_kernel, lambda *_: None)
+    _define("append", *append)
+    _define("append_with_scales", *append, k_scale="Tensor(c!)", v_scale="Tensor(d!)")
     torch.library.register_autograd("attnd::forward", _differentiate, setup_context=_save)
     torch.library.register_autograd("attnd::backward", _refuse_second_derivative)
     _FLOP_FORMULAS.update(
@@ -317,11 +315,12 @@ def _are_recorded(tensors: Tensors) -> bool:
 
 
 def autocast(tensors: Tensors) -> None:
-    """Casts as PyTorch's attention does. A cache sets the type, and an fp32 bias keeps its range."""
+    """Casts as PyTorch's attention does. A float cache sets the type, and an fp32 bias keeps its range."""
     device = tensors["q"].device.type
     if device not in ("cpu", "cuda") or not is_autocast_enabled(device):
         return
-    dtype = tensors["k"].dtype if "k_lengths" in tensors else get_autocast_dtype(device)
+    sets_type = "k_lengths" in tensors and "k_scale" not in tensors
+    dtype = tensors["k"].dtype if sets_type else get_autocast_dtype(device)
     for name in _AUTOCAST:
         tensor = tensors.get(name)
         if not isinstance(tensor, torch.Tensor) or (name == "v" and "k_lengths" in tensors):
@@ -344,8 +343,9 @@ def draw_rng_state(tensors: Tensors, scalars: Scalars) -> None:
 
 def _append_separately(tensors: Tensors, scalars: Scalars) -> None:
     """Appends with an op of its own, so that the forward op has no side effects."""
-    taken = ("k", "v", "k_new", "v_new", "cu_seqlens_q", "k_lengths", "block_table")
-    append = torch.ops.attnd.append.default if HAS_CUSTOM_OPS else _append_kernel
+    taken = ("k", "v", "k_new", "v_new", "cu_seqlens_q", "k_lengths", "block_table", "k_scale", "v_scale")
+    op = "append_with_scales" if "k_scale" in appended_to(tensors) else "append"
+    append = getattr(torch.ops.attnd, op).default if HAS_CUSTOM_OPS else _append_kernel
     append(
         *_flatten(
             _APPEND,
@@ -382,8 +382,9 @@ def forward(
         draw_rng_state(tensors, scalars)
     are_real = _are_real(tensors)
     if are_real and not _are_recorded(tensors):
-        for written in (out, tensors["k"], tensors["v"]) if "k_new" in tensors else (out,):
-            _array.note_write(written)
+        _array.note_write(out)
+        for name in appended_to(tensors):
+            _array.note_write(tensors[name])
         tensors["out"] = out = _results.new_out(tensors) if out is None else out
         if with_lse:
             tensors["lse"] = _results.new_lse("q", tensors["q"], scalars)

@@ -33,7 +33,8 @@ class KVCache:
     """One sequence's keys and values for all of a model's layers. It starts empty and grows as needed.
 
     It lives on the device that `attnd.connect` chose, until it is closed or this process ends.
-    `dtype` is how it is stored; float32 callers may use a 16-bit cache.
+    `dtype` is how it is stored; float32 callers may use a 16-bit cache. Any caller may use "int8",
+    "float8_e4m3fn" or "float8_e4m3fnuz", which keep a scale for each token and head.
     """
 
     def __init__(

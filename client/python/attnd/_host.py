@@ -46,7 +46,7 @@ def _copy(to: View, source: View, size: int) -> None:
 
 
 def _appended_rows(views: dict[str, View], row_axis: int) -> tuple[np.ndarray | slice, ...]:
-    """An index into k and v, of the rows that an append has written."""
+    """An index into k, v and their scales, of the rows that an append has written."""
     lengths = np.asarray(views["k_lengths"]).astype(np.int64)
     if "cu_seqlens_q" in views:
         counts = np.diff(np.asarray(views["cu_seqlens_q"])).astype(np.int64)
@@ -98,7 +98,7 @@ class HostMemory:
         self, kind: str, tensors: _op.Tensors, scalars: _op.Scalars
     ) -> Iterator[dict[str, _abi.Tensor]]:
         """Describes the tensors in buffers, and afterwards copies back what the op wrote."""
-        written = _op.written(kind, tensors)
+        written, cache = _op.written(kind, tensors), _op.appended_to(tensors)
         described, plain, views = {}, {}, {}
         for name, tensor in tensors.items():
             view = views[name] = _array.view(name, tensor)
@@ -114,15 +114,18 @@ class HostMemory:
             yield described
             return
 
+        # The daemon cannot tell this from the copies.
+        if {"k", "v", "v_scale"} <= set(cache) and views["k"].address == views["v"].address:
+            raise InvalidError("v_scale: v is a view of k and shares k_scale, so leave it out")
         staging, copies = self._stage(plain)
         for name, (copy, size) in copies.items():
             described[name] = copy.describe(buffer=staging.handle, offset=copy.address - staging.address)
             # A cache is read too, and a packed output has rows that the op does not write.
-            if name not in written or name in ("k", "v") or "cu_seqlens_q" in tensors:
+            if name not in written or name in cache or "cu_seqlens_q" in tensors:
                 _copy(copy, plain[name], size)
         yield described
         for name in copies.keys() & written:
-            if name not in ("k", "v"):
+            if name not in cache:
                 _copy(plain[name], *copies[name])
             elif 0 not in views["k_new"].shape:
                 # Another thread or process may have appended to other rows meanwhile.

@@ -59,8 +59,17 @@ def given(names: Iterable[str], values: Iterable[Any]) -> dict[str, Any]:
     return {name: value for name, value in zip(names, values, strict=True) if value is not None}
 
 
+def appended_to(tensors: Tensors) -> tuple[str, ...]:
+    """The tensors of a caller's cache, if the op writes rows of them."""
+    if "k_new" not in tensors:
+        return ()
+    has_row_scales = getattr(tensors.get("k_scale"), "ndim", 0) > 1
+    names = ("k", "v", "k_scale", "v_scale") if has_row_scales else ("k", "v")
+    return tuple(name for name in names if name in tensors)
+
+
 def written(kind: str, tensors: Tensors) -> tuple[str, ...]:
-    return _WRITTEN[kind] + (("k", "v") if "k_new" in tensors else ())
+    return _WRITTEN[kind] + appended_to(tensors)
 
 
 def _set_scalar(op: _abi.Op, name: str, value: Any) -> None:

@@ -42,6 +42,8 @@ class Options(TypedDict, total=False):
     k_lengths       int32 [B]: how many rows of k and v are in use
     k_first         int32 [B]: how many of those are left padding
     block_table     int32 [B, n]: each sequence's pages; k and v are then [pages, page size, heads, D]
+    k_scale, v_scale            float32 factors for an 8-bit k and v: fixed, [] or [Hk]; or one for each row,
+                    in k's shape without its last axis, which an append then writes
     deterministic   the backward pass gives the same bits on every run
     deadline_us     the daemon fails the op if it takes longer than this
     """
@@ -77,3 +79,5 @@ class Options(TypedDict, total=False):
     partial_blocks: Array | None
     block_q: int | None
     block_k: int | None
+    k_scale: Array | None
+    v_scale: Array | None

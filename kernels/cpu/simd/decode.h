@@ -3,7 +3,7 @@
  * have stride 1, and the left operands hold floats. */
 #pragma once
 
-#include "kernels/cpu/simd/operand.h"
+#include "kernels/cpu/simd/codes.h"
 
 #define DECODE_ROWS 4
 #define DECODE_VECTORS (VECTOR_REGISTERS / 8)
@@ -11,12 +11,17 @@
 /* The most keys that are dotted with a row at once: the pointers to more would not fit in registers. */
 #define DECODE_KEYS MIN(LANES, 8)
 
+KERNEL_INLINE vec decode_load(struct line line, int first, int length)
+{
+    return type_is_quantized(line.type) ? codes_load(line, first, length) : line_load(line, first, length);
+}
+
 KERNEL_INLINE void decode_dot_vector(vec *sums, struct operand q, char *const *keys, struct lines k, int at,
                                      int length, int rows, int count)
 {
     UNROLLED
     for (int n = 0; n < count; n++) {
-        vec key = line_load((struct line){keys[n], 1, k.type}, at, length);
+        vec key = decode_load((struct line){keys[n], 1, k.type}, at, length);
 
         UNROLLED
         for (int r = 0; r < rows; r++)
@@ -64,7 +69,7 @@ KERNEL_INLINE void decode_add_block(struct matrix values, struct operand weights
         lines_prefetch(ahead, key, key + 1);
         UNROLLED
         for (int n = 0; n < vectors; n++) {
-            vec value = line_load(line, n * LANES, length);
+            vec value = decode_load(line, n * LANES, length);
 
             UNROLLED
             for (int r = 0; r < rows; r++)
@@ -129,7 +134,13 @@ KERNEL_INLINE void decode_multiply(enum decode_product product, struct matrix c,
             decode_typed(product, c_rows, left_rows, right, ahead, rows - row, TYPE_BF16);
         else if (right.type == TYPE_FP16)
             decode_typed(product, c_rows, left_rows, right, ahead, rows - row, TYPE_FP16);
-        else
+        else if (right.type == TYPE_FP32)
             decode_typed(product, c_rows, left_rows, right, ahead, rows - row, TYPE_FP32);
+        else if (right.type == TYPE_INT8)
+            decode_typed(product, c_rows, left_rows, right, ahead, rows - row, TYPE_INT8);
+        else if (right.type == TYPE_FP8_E4M3)
+            decode_typed(product, c_rows, left_rows, right, ahead, rows - row, TYPE_FP8_E4M3);
+        else
+            decode_typed(product, c_rows, left_rows, right, ahead, rows - row, TYPE_FP8_E4M3_FNUZ);
     }
 }

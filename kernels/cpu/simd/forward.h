@@ -1,5 +1,7 @@
 /* The forward pass. A unit packs its rows of Q once. It then packs each block of K and V in turn, and
- * computes its rows against that block a tile at a time: dot products, softmax, weighted sums. */
+ * computes its rows against that block a tile at a time: dot products, softmax, weighted sums.
+ *
+ * The codes of an 8-bit K enter the products exactly, and their scales multiply the scores. */
 #pragma once
 
 #include "kernels/cpu/simd/decode.h"
@@ -29,6 +31,8 @@ struct forward {
     struct row_block rows;
     struct key_block blocks[2]; /* the current one, and the next while it is prefetched */
     struct softmax softmax;
+    bool quantized;
+    struct key_scales scales; /* of the current block */
 
     CACHE_ALIGNED float scores[FORWARD_TILE_ROWS * SCORE_STRIDE];
     float weight_words[OPERAND_WORDS(ROUND_UP(FORWARD_TILE_ROWS, CPU_BLOCK_ALIGN) * CPU_BLOCK_KEYS)];
@@ -36,6 +40,7 @@ struct forward {
     float k_words[OPERAND_WORDS(CPU_BLOCK_KEY_ELEMENTS)];
     float v_words[OPERAND_WORDS(CPU_BLOCK_KEY_ELEMENTS)];
     float values[CPU_BLOCK_ROW_ELEMENTS];
+    struct widened widened;
 };
 
 _Static_assert(sizeof(struct forward) <= CPU_STATE_BYTES, "a unit's state holds the forward pass");
@@ -47,23 +52,36 @@ static float *partial_at(const struct cpu_tiling *tiling, int64_t rows_unit, int
     return (float *)(void *)tiling->scratch + index * (PARTIAL_VALUES + tiling->job->dim_v);
 }
 
-/* An fp32 query of a 16-bit cache is rounded to the cache's type, in memory that is not yet in use. */
+/* To fp16's 11 significant bits, whatever its size. */
+static void line_round_digits(struct line to, struct line from, int length)
+{
+    for (int i = 0; i < length; i += LANES) {
+        vec x = line_load(from, i, length);
+        uvec rounded = ((uvec)x + 0xFFF + ((uvec)x >> 13 & 1)) & ~0x1FFFU;
+
+        line_store(to, i, length, vec_select(vec_abs(x) < INFINITY, (vec)rounded, x));
+    }
+}
+
+/* An fp32 query of a narrower cache is rounded, in memory that is not yet in use. */
 static void forward_pack_queries(struct forward *forward)
 {
     const struct job *job = forward->tiling->job;
     struct lines q = row_block_lines(&forward->rows, &job->q, &forward->span, job->dim);
 
-    if (q.type != job->k.type) {
-        for (int row = 0; row < q.count; row++) {
-            struct line rounded = {(char *)(forward->values + row * job->dim), 1, job->k.type};
+    if (q.type != cpu_working_type(job)) {
+        uint32_t type = forward->quantized ? TYPE_FP32 : job->k.type;
 
-            line_copy(rounded, lines_at(q, row), q.length);
+        for (int row = 0; row < q.count; row++) {
+            struct line rounded = {(char *)(forward->values + row * job->dim), 1, type};
+
+            (forward->quantized ? line_round_digits : line_copy)(rounded, lines_at(q, row), q.length);
             forward->rows.lines[row] = rounded.at;
         }
-        q.type = job->k.type;
+        q.type = type;
         q.stride = 1;
     }
-    forward->q = pack_left(forward->q_words, q, operand_terms(q.type));
+    forward->q = pack_left(forward->q_words, q, operand_terms(cpu_working_type(job)));
 }
 
 static void forward_select_keys(struct forward *forward, int64_t index)
@@ -78,6 +96,7 @@ static int64_t forward_begin(const struct cpu_tiling *tiling, void *state, int64
     int64_t split = index_take(&unit, tiling->splits);
 
     forward->tiling = tiling;
+    forward->quantized = type_is_quantized(tiling->job->k.type);
     forward->kv_head = row_block_of_unit(&forward->rows, &forward->span, tiling, unit);
 
     struct visible visible = visible_to(tiling, &forward->span, &forward->rows);
@@ -118,7 +137,11 @@ static void forward_decode_tile(struct forward *forward, struct tile tile, const
         memset(values.at, 0, rows * values.stride * sizeof(float));
     forward->has_values[0] = true;
     decode_multiply(DECODE_DOT, scores, forward->q, k, v, rows);
+    if (forward->quantized)
+        matrix_scale_columns(scores, rows, tile.width, forward->scales.k + tile.column);
     softmax_tile(&forward->softmax, job, &forward->span, &forward->rows, tile, scores, weights);
+    if (forward->quantized)
+        matrix_scale_columns(scores, rows, tile.width, forward->scales.v + tile.column);
     for (int first = 0; first < v.count; first += run)
         decode_multiply(DECODE_ADD, values, operand_left_from(weights, 0, first), lines_part(v, first, run),
                         lines_part(key_block_k(next, job), tile.column + first, run), rows);
@@ -146,12 +169,15 @@ static struct operand forward_weigh(struct forward *forward, struct tile tile, s
 
     scores_prefetch_mask(job, &forward->span, &tile, forward->rows.rows + tile.rows.begin);
 #if defined(__AMX_BF16__)
-    if (fused_tile(&forward->softmax, job, &forward->span, forward->rows.rows + tile.rows.begin, tile, q, k,
+    if (!forward->quantized &&
+        fused_tile(&forward->softmax, job, &forward->span, forward->rows.rows + tile.rows.begin, tile, q, k,
                    weights, &forward->lookahead))
         return weights;
 #endif
     multiply(scores, q, k,
              (struct product){range_length(tile.rows), range_length(tile.keys), (int)job->dim, false});
+    if (forward->quantized)
+        matrix_scale_columns(scores, range_length(tile.rows), tile.width, forward->scales.k + tile.column);
     softmax_tile(&forward->softmax, job, &forward->span, &forward->rows, tile, scores, weights);
     return weights;
 }
@@ -178,9 +204,14 @@ static void forward_pack_keys(struct forward *forward, const struct key_block *b
                               const struct key_block *next)
 {
     const struct job *job = forward->tiling->job;
+    struct lines k = key_block_k(block, job), v = key_block_v(block, job);
 
-    forward->k = pack_right_transposed(forward->k_words, key_block_k(block, job), forward->q.terms);
-    forward->v = pack_right(forward->v_words, key_block_v(block, job), forward->q.terms);
+    if (forward->quantized)
+        k = codes_widen(&forward->widened, k, NULL);
+    forward->k = pack_right_transposed(forward->k_words, k, forward->q.terms);
+    if (forward->quantized)
+        v = codes_widen(&forward->widened, v, forward->scales.v);
+    forward->v = pack_right(forward->v_words, v, forward->q.terms);
     forward->lookahead =
         (struct lookahead){.first = key_block_k(next, job), .second = key_block_v(next, job)};
     if (range_length(next->keys) == 0 && !forward->partials)
@@ -210,6 +241,9 @@ static void forward_step(void *state, int64_t step)
         forward_select_keys(forward, index + 1);
     if (range_length(block->keys) == 0)
         return;
+    if (part == 0 && forward->quantized)
+        key_scales_load(&forward->scales, forward->tiling->job, &forward->span, forward->kv_head,
+                        block->keys);
     if (WORD_VALUES == 1 && forward->tiling->decode) {
         forward_decode(forward, block, next);
         return;

@@ -2,11 +2,43 @@
 #pragma once
 
 #include "kernels/append.h"
+#include "kernels/cpu/simd/codes.h"
 #include "kernels/cpu/simd/denominator.h"
 #include "kernels/cpu/simd/keep.h"
 
 #define poison_any(condition) (condition)
 #include "kernels/poison.h"
+
+/* The scale of a new row, which is stored if the row has its own. */
+static float append_scale(const struct job *job, const struct view *scales, int32_t head, struct key_place to,
+                          struct line row, int length)
+{
+    float *scale = VIEW_AT(float, scales, to.batch, head, to.row, 0);
+
+    if (!(job->features & FEATURE_ROW_SCALES))
+        return *scale;
+    return *scale = line_row_scale(row, length, job->k.type);
+}
+
+static void append_head(const struct job *job, int32_t head, struct key_place from, struct key_place to)
+{
+    struct line k = line_of(&job->k, to.batch, head, to.row), v = line_of(&job->v, to.batch, head, to.row);
+    struct line k_new = line_of(&job->k_new, from.batch, head, from.row);
+    struct line v_new = line_of(&job->v_new, from.batch, head, from.row);
+    int dim = (int)job->dim, dim_v = (int)job->dim_v;
+
+    if (!type_is_quantized(k.type)) {
+        line_copy(k, k_new, dim);
+        line_copy(v, v_new, dim_v);
+        return;
+    }
+
+    float scale = append_scale(job, &job->k_scale, head, to, k_new, dim);
+    line_quantize(job, k, k_new, dim, scale);
+    if (view_is_present(&job->v_scale))
+        scale = append_scale(job, &job->v_scale, head, to, v_new, dim_v);
+    line_quantize(job, v, v_new, dim_v, scale);
+}
 
 static int64_t append_block(const struct cpu_tiling *tiling, void *state, int64_t unit)
 {
@@ -18,12 +50,8 @@ static int64_t append_block(const struct cpu_tiling *tiling, void *state, int64_
          row++) {
         if (!append_locate(job, row, &from, &to))
             continue;
-        for (int32_t head = 0; head < job->kv_heads; head++) {
-            line_copy(line_of(&job->k, to.batch, head, to.row),
-                      line_of(&job->k_new, from.batch, head, from.row), (int)job->dim);
-            line_copy(line_of(&job->v, to.batch, head, to.row),
-                      line_of(&job->v_new, from.batch, head, from.row), (int)job->dim_v);
-        }
+        for (int32_t head = 0; head < job->kv_heads; head++)
+            append_head(job, head, from, to);
     }
     return 0;
 }

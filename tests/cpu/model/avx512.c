@@ -8,6 +8,7 @@
 #define LANES 16
 
 typedef uint8_t bytes16 __attribute__((vector_size(16)));
+typedef int8_t signed_bytes16 __attribute__((vector_size(16)));
 typedef uint64_t longs8 __attribute__((vector_size(64)));
 
 // NOLINTBEGIN(bugprone-reserved-identifier): these are the compiler's names
@@ -61,6 +62,16 @@ __m512i _mm512_permutexvar_epi16(__m512i indices, __m512i x)
     for (int i = 0; i < 2 * LANES; i++)
         to[i] = from[picks[i] % (2 * LANES)];
     return (__m512i)to;
+}
+
+__m256i _mm256_cvtepi8_epi16(__m128i x)
+{
+    return (__m256i) __builtin_convertvector((signed_bytes16)x, __m256bh);
+}
+
+__m512i _mm512_cvtepi8_epi32(__m128i x)
+{
+    return (__m512i) __builtin_convertvector((signed_bytes16)x, words16);
 }
 
 __m512i _mm512_cvtepu8_epi32(__m128i x)

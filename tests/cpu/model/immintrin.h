@@ -28,6 +28,8 @@ __m256i _mm512_castsi512_si256(__m512i x);
 __m512i _mm512_inserti64x4(__m512i x, __m256i half, int which);
 __m512i _mm512_permutexvar_epi16(__m512i indices, __m512i x);
 
+__m256i _mm256_cvtepi8_epi16(__m128i x);
+__m512i _mm512_cvtepi8_epi32(__m128i x);
 __m512i _mm512_cvtepu8_epi32(__m128i x);
 __m512i _mm512_cvtepu16_epi32(__m256i x);
 __m512 _mm512_cvtph_ps(__m256i x);

@@ -1,0 +1,89 @@
+"""8-bit caches, against PyTorch's own conversions."""
+
+import attnd
+import pytest
+import torch
+from support import assert_near, definition, int32, randn
+
+FORMATS = [
+    torch.int8,
+    *(getattr(torch, n) for n in ("float8_e4m3fn", "float8_e4m3fnuz") if hasattr(torch, n)),
+]
+
+
+def quantize(x, dtype, scale=None):
+    largest = 127 if dtype == torch.int8 else torch.finfo(dtype).max
+    if scale is None:
+        scale = x.float().abs().amax(-1) / largest
+    codes = (x.float() / scale[..., None]).clamp(-largest, largest)
+    return (codes.round() if dtype == torch.int8 else codes).to(dtype), scale
+
+
+def assert_attends(out, q, *caches):
+    k, v = (codes.cpu().double() * scale.cpu().double()[..., None] for codes, scale in caches)
+    with torch.device("cpu"):
+        exact, _ = definition(q.cpu().double(), k, v, causal=True)
+        assert_near(out.cpu(), exact, definition(q.cpu(), k.to(q.dtype), v.to(q.dtype), causal=True)[0])
+
+
+@pytest.mark.parametrize("dtype", FORMATS)
+@pytest.mark.parametrize("per_row", [False, True])
+def test_an_append_quantizes_as_pytorch_does(device, dtype, per_row):
+    q, k_new, v_new = randn((2, 9, 4, 32), (2, 9, 2, 32), (2, 9, 2, 32))
+    fixed = None if per_row else torch.tensor([0.01, 0.03])
+    expected = [quantize(x, dtype, fixed) for x in (k_new, v_new)]
+    k, v = (torch.zeros(2, 12, 2, 32).to(dtype) for _ in range(2))
+    scales = [torch.full((2, 12, 2), -1.0) if per_row else fixed for _ in range(2)]
+    cache = {"k_lengths": int32(0, 0), "k_scale": scales[0], "v_scale": scales[1]}
+
+    out = attnd.attention(q, k, v, k_new=k_new, v_new=v_new, causal=True, **cache)
+    assert_attends(out, q, *expected)
+    for codes, scale, (wanted_codes, wanted_scale) in zip((k, v), scales, expected, strict=True):
+        assert torch.equal(codes[:, :9].view(torch.uint8), wanted_codes.view(torch.uint8))
+        if per_row:
+            assert torch.equal(scale[:, :9], wanted_scale) and (scale[:, 9:] == -1).all()
+
+
+@pytest.mark.parametrize("dtype", FORMATS)
+def test_a_kv_cache_keeps_its_own_scales(dtype):
+    q, k, v = randn((1, 1, 4, 32), (1, 70, 2, 32), (1, 70, 2, 32))
+    with attnd.KVCache(1, 2, 32, dtype) as cache:
+        assert cache.dtype == str(dtype).removeprefix("torch.")
+        cache.append(0, k[:, :69], v[:, :69])
+        assert_attends(cache.attend(0, q, k[:, 69:], v[:, 69:]), q, quantize(k, dtype), quantize(v, dtype))
+
+
+def test_a_compiled_append_writes_the_scales():
+    q, k_new, v_new = randn((1, 3, 2, 16), (1, 3, 2, 16), (1, 3, 2, 16))
+    k, v = (torch.zeros(1, 3, 2, 16, dtype=torch.int8) for _ in range(2))
+    k_scale, v_scale, lengths = torch.zeros(1, 3, 2), torch.zeros(1, 3, 2), int32(0)
+
+    @torch.compile(backend="aot_eager", fullgraph=True)
+    def step(q):
+        cache = {"k_lengths": lengths, "k_scale": k_scale, "v_scale": v_scale}
+        return attnd.attention(q, k, v, k_new=k_new, v_new=v_new, causal=True, **cache)
+
+    assert_attends(step(q), q, quantize(k_new, torch.int8), quantize(v_new, torch.int8))
+    assert torch.equal(v_scale, quantize(v_new, torch.int8)[1])
+
+
+def test_autocast_leaves_the_codes_and_there_is_no_gradient():
+    q, k, v = randn((1, 3, 2, 16), (1, 5, 2, 16), (1, 5, 2, 16), dtype=torch.float32)
+    (k, k_scale), (v, v_scale) = caches = quantize(k, torch.int8), quantize(v, torch.int8)
+    with torch.autocast("cpu", torch.bfloat16):
+        out = attnd.attention(
+            q.requires_grad_(), k, v, k_lengths=int32(5), k_scale=k_scale, v_scale=v_scale, causal=True
+        )
+    assert_attends(out.detach(), q.detach().bfloat16(), *caches)
+    with pytest.raises(NotImplementedError, match="no backward pass over an 8-bit cache"):
+        out.sum().backward()
+
+
+def test_a_view_of_k_cannot_have_scales_of_its_own():
+    q, new = randn((1, 1, 1, 24), (1, 1, 1, 24))
+    k, k_scale = torch.zeros(1, 4, 1, 24, dtype=torch.int8), torch.zeros(1, 4, 1)
+    cache = {"k_new": new, "v_new": new[..., :16], "k_lengths": int32(0), "k_scale": k_scale}
+    with pytest.raises(attnd.InvalidError, match="v is a view of k"):
+        attnd.attention(q, k, k[..., :16], v_scale=k_scale.clone(), **cache)
+    codes, scale = quantize(new, torch.int8)
+    assert_attends(attnd.attention(q, k, k[..., :16], **cache), q, (codes, scale), (codes[..., :16], scale))
