@@ -7,6 +7,8 @@
 build=${ATTND_BUILD:-build}
 venv=$(realpath -m "${ATTND_VENV:-.venv}")
 export PATH=$venv/bin:$PATH
+# Packages are installed without bytecode. Unless Python may save it, every process compiles PyTorch again.
+unset PYTHONDONTWRITEBYTECODE
 
 say() {
     echo "${0##*/}: $*" >&2

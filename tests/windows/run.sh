@@ -78,7 +78,7 @@ run_under_wine() {
     ATTND_STANDIN=$(on_drive "$stage/hip/amdhip64.dll")
     ATTND_WINDOWS_BUILD=$(on_drive "$windows_build")
     export PYTHONPYCACHEPREFIX ATTND_STANDIN ATTND_WINDOWS_BUILD
-    unset ATTND_SOCKET ATTND_NATIVE_DIR PYTHONPATH PYTHONDONTWRITEBYTECODE
+    unset ATTND_SOCKET ATTND_NATIVE_DIR PYTHONPATH
     run_python -m pip install --quiet --no-index --no-deps --no-compile --target "$(on_drive "$site")" \
         "$(on_drive "$stage"/*.whl)"
     build_examples "$site/attnd/native"
