@@ -230,7 +230,58 @@ ATTND_API attnd_status attnd_sequence_truncate(attnd_sequence *sequence, int64_t
 ATTND_API attnd_status attnd_sequence_length(attnd_sequence *sequence, uint32_t layer, int64_t *length,
                                              attnd_error *error);
 ATTND_API void attnd_sequence_get_shape(const attnd_sequence *sequence, attnd_sequence_shape *shape);
+ATTND_API void attnd_sequence_get_layout(const attnd_sequence *sequence, attnd_page_layout *layout);
 ATTND_API void attnd_sequence_free(attnd_sequence *sequence);
+
+/* ---- Prefixes, found by their tokens (docs/sharing.md) ---- */
+
+typedef struct attnd_model {
+    uint32_t size;
+    /* A cryptographic hash of all that decides K and V, but for the tokens and the sequence's shape. */
+    uint8_t digest[ATTND_DIGEST_BYTES];
+    const char *name; /* for reports; may be NULL */
+    int64_t window;   /* 0, or how many of its last tokens a sequence needs, as in a sliding-window layer */
+} attnd_model;
+
+/* A new sequence that holds the longest prefix of `tokens` that this user has sealed for the model. Its
+ * `length` is a multiple of ATTND_PAGE_TOKENS. It is like any other sequence, and it and its forks also take
+ * the calls below. */
+ATTND_API attnd_status attnd_sequence_match(attnd_client *client, attnd_queue *queue,
+                                            const attnd_sequence_shape *shape, const attnd_model *model,
+                                            const int64_t *tokens, int64_t count, attnd_sequence **sequence,
+                                            int64_t *length, attnd_error *error);
+
+/* Lets the caller write the sequence's next tokens, up to `length`, until it seals, truncates or appends by
+ * an op. `pages` is NULL, or gets the place of every page up to there: [ceil(length / 64)][layers]. */
+ATTND_API attnd_status attnd_sequence_reserve(attnd_sequence *sequence, int64_t length, attnd_page *pages,
+                                              attnd_error *error);
+
+/* Says that the first `length` tokens are written. `tokens` are the first `count` of those, whose full pages
+ * later matches can then find. The caller's kernels on the sequence must have ended, and it reserves again
+ * before it launches more: a page that the daemon had already is replaced by that one. */
+ATTND_API attnd_status attnd_sequence_seal(attnd_sequence *sequence, int64_t length, const int64_t *tokens,
+                                           int64_t count, attnd_error *error);
+
+/* These copy `count` pages of every layer, from page `first` on, to or from a host buffer that holds them as
+ * [count][layers][a page]. Only pages that are reserved can be written. */
+ATTND_API attnd_status attnd_sequence_read(attnd_sequence *sequence, int64_t first, int64_t count,
+                                           attnd_buffer *buffer, uint64_t offset, attnd_error *error);
+ATTND_API attnd_status attnd_sequence_write(attnd_sequence *sequence, int64_t first, int64_t count,
+                                            attnd_buffer *buffer, uint64_t offset, attnd_error *error);
+
+/* Opens the slab of one of the sequence's pages, for attnd_direct_map(). It serves every sequence that has
+ * pages in it, and stays valid if the daemon dies. After ATTND_UNSUPPORTED, as on Windows, copy the pages
+ * instead. */
+ATTND_API attnd_status attnd_slab_open(attnd_sequence *sequence, uint64_t id, attnd_slab **slab,
+                                       attnd_error *error);
+
+/* Unmap it first. The daemon cannot free a slab that is open. If a client disconnects with one open, the
+ * daemon keeps it and the client's sequences until the process ends. */
+ATTND_API void attnd_slab_close(attnd_slab *slab);
+
+/* Forgets this user's prefixes in every tier: those of the model with that digest, or with NULL all.
+ * Sequences keep their pages. */
+ATTND_API attnd_status attnd_cache_drop(attnd_client *client, const uint8_t *digest, attnd_error *error);
 
 #ifdef __cplusplus
 }

@@ -5,12 +5,14 @@ client_sources = files(
   'lib/connection.c',
   'lib/fork.c',
   'lib/inspect.c',
+  'lib/prefix.c',
   'lib/prepared.c',
   'lib/proxy.c',
   'lib/queue.c',
   'lib/request.c',
   'lib/run.c',
   'lib/sequence.c',
+  'lib/slab.c',
   'lib/staging.c',
 )
 public_headers = include_directories('.', '../proto/op')

@@ -54,6 +54,22 @@ attnd_status account_has_capacity(const struct account *account, unsigned slot, 
     return ATTND_OK;
 }
 
+uint64_t account_limit(const struct account *account, unsigned slot)
+{
+    const uint64_t own = counter_get(&account->limits[slot]),
+                   total = counter_get(&account->total->limits[slot]);
+
+    return MIN(own, total);
+}
+
+bool account_stays_half_free(const struct account *account, unsigned slot, uint64_t amount)
+{
+    for (; account; account = account->total)
+        if (counter_get(&account->used[slot]) + amount > counter_get(&account->limits[slot]) / 2)
+            return false;
+    return true;
+}
+
 /* Never overshoots, even for a moment, which would get another thread's valid request refused. */
 static attnd_status account_take(struct account *account, unsigned slot, uint64_t amount, attnd_error *error)
 {

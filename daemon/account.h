@@ -51,6 +51,7 @@ struct account {
     counter weight;
     counter limits[RESOURCE_SLOTS];
     counter used[RESOURCE_SLOTS];
+    counter prefix_host_bytes; /* the part of its host bytes that is the prefix cache's tier */
     struct share shares[LIMIT_DEVICES];
 };
 
@@ -60,6 +61,12 @@ void account_init(struct account *account, os_user uid, struct account *total);
 /* Whether `amount` more would fit, and if not, which limit is in the way and which flag raises it. */
 attnd_status account_has_capacity(const struct account *account, unsigned slot, uint64_t amount,
                                   attnd_error *error);
+
+/* The lower of its own limit and everyone's. */
+uint64_t account_limit(const struct account *account, unsigned slot);
+
+/* Whether half of each limit would be left after `amount` more. A cache takes no more than that. */
+bool account_stays_half_free(const struct account *account, unsigned slot, uint64_t amount);
 
 /* Zeroed, it holds nothing. */
 struct charge {

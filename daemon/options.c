@@ -21,6 +21,7 @@ static const char help[] =
     "                         supported card, else an integrated GPU, else the CPU; hip or cuda alone\n"
     "                         is every supported GPU\n"
     "  --kernels=portable     keep Hopper's own kernels out\n"
+    "  --export=no            let no client map KV pages; they copy them instead\n"
     "  --hip-library PATH     the HIP runtime to load, in place of searching for one\n"
     "  --cpu-threads N        default: one for each core that the daemon may use\n"
     "  --hang-timeout SECONDS exit if a device is silent for this long; default 60\n"
@@ -118,6 +119,10 @@ static attnd_status options_set(struct options *options, const char *flag, const
         if (options->device_count == LIMIT_DEVICES)
             return error_set(error, ATTND_INVALID, "--device: one daemon serves at most %d", LIMIT_DEVICES);
         options->devices[options->device_count++] = value;
+    } else if (strcmp(flag, "export") == 0) {
+        options->device.exports_nothing = strcmp(value, "no") == 0;
+        if (!options->device.exports_nothing && strcmp(value, "auto") != 0)
+            return error_set(error, ATTND_INVALID, "--export: is \"%s\" but must be auto or no", value);
     } else if (strcmp(flag, "kernels") == 0) {
         options->device.portable = strcmp(value, "portable") == 0;
         if (!options->device.portable && strcmp(value, "auto") != 0)

@@ -111,6 +111,13 @@ static int import_fd(const struct driver *driver, int ordinal, os_handle fd, uin
     return driver->handle_import(handle, (void *)(intptr_t)fd, DRIVER_HANDLE_FD);
 }
 
+static bool can_export(const struct driver *driver, int ordinal)
+{
+    int is_supported = 0;
+
+    return driver->get_attribute(&is_supported, CUDA_ABI_EXPORTS_FDS, ordinal) == DRIVER_OK && is_supported;
+}
+
 static void undo_map(const struct driver *driver, uint64_t address, uint64_t bytes)
 {
     driver->range_unmap(address, bytes);
@@ -178,6 +185,7 @@ const struct runtime cuda_runtime = {
     .context_swap = context_swap,
     .launch = launch_kernel,
     .import_fd = import_fd,
+    .can_export = can_export,
     .undo_map = undo_map,
     .import_ipc = import_ipc,
     .allow_shared = allow_shared,

@@ -11,6 +11,7 @@ enum {
     CUDA_ABI_MAJOR = 75,
     CUDA_ABI_MINOR = 76,
     CUDA_ABI_SHARED_BYTES = 97,
+    CUDA_ABI_EXPORTS_FDS = 103,
 
     CUDA_ABI_FUNCTION_SHARED_BYTES = 8,
 
@@ -62,6 +63,8 @@ enum {
     MUST(get_range, cuMemGetAddressRange_v2)                       \
     MUST(exchange_capture_mode, cuThreadExchangeStreamCaptureMode) \
     MAY(stream_write, cuStreamWriteValue32_v2)                     \
+    MAY(handle_create, cuMemCreate)                                \
+    MAY(handle_export, cuMemExportToShareableHandle)               \
     MUST(handle_import, cuMemImportFromShareableHandle)            \
     MUST(handle_release, cuMemRelease)                             \
     MUST(range_reserve, cuMemAddressReserve)                       \

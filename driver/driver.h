@@ -29,6 +29,7 @@ enum driver_flag {
     DRIVER_EVENT_UNTIMED = 2,
     DRIVER_HOST_MAPPED = 2,
     DRIVER_IPC_LAZY_PEER_ACCESS = 1,
+    DRIVER_ALLOCATION_PINNED = 1,
     DRIVER_HANDLE_FD = 1,
     DRIVER_LOCATION_DEVICE = 1,
     DRIVER_ACCESS_READ_WRITE = 3,
@@ -41,6 +42,11 @@ struct driver_ipc_handle {
 
 struct driver_access {
     int location, ordinal, flags;
+};
+
+struct driver_allocation {
+    int type, handle_type, location, ordinal;
+    uint64_t unused[2];
 };
 
 /* Each call returns an enum driver_code. */
@@ -95,6 +101,9 @@ struct driver {
     int (*clear_error)(void);
     int (*exchange_capture_mode)(int *mode);
     int (*stream_write)(void *stream, uint64_t address, uint32_t value, unsigned flags);
+    int (*handle_create)(uint64_t *handle, size_t bytes, const struct driver_allocation *allocation,
+                         uint64_t flags);
+    int (*handle_export)(void *shared, uint64_t handle, int type, uint64_t flags);
     int (*handle_import)(uint64_t *handle, void *shared, int type);
     int (*handle_release)(uint64_t handle);
     int (*range_reserve)(uint64_t *address, size_t bytes, size_t alignment, uint64_t hint, uint64_t flags);
@@ -181,6 +190,8 @@ struct runtime {
      * DRIVER_NOT_SUPPORTED if the runtime or the kernel cannot import at all. */
     int (*import_fd)(const struct driver *driver, int ordinal, os_handle fd, uint64_t bytes,
                      uint64_t *handle);
+    /* Whether memory that is made for export can be relied on, if the calls for it are there. */
+    bool (*can_export)(const struct driver *driver, int ordinal);
     /* Undoes a range_map() that reported success, after access to the range could not be set. */
     void (*undo_map)(const struct driver *driver, uint64_t address, uint64_t bytes);
     int (*import_ipc)(const struct driver *driver, struct driver_ipc_handle handle, uint64_t *address);

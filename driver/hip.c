@@ -179,15 +179,30 @@ static int launch_kernel(const struct driver *driver, void *function, const stru
                           NULL, extra);
 }
 
+static bool has_virtual_memory(const struct driver *driver, int ordinal)
+{
+    int is_supported;
+
+    return driver->version >= HIP_RELEASE(6, 2) &&
+           (driver->get_attribute(&is_supported, HIP_ABI_VIRTUAL_MEMORY, ordinal) != DRIVER_OK ||
+            is_supported);
+}
+
+/* In ROCm 6.4 before 6.4.2, which is this build, hipMemRelease frees nothing. */
+static bool can_export(const struct driver *driver, int ordinal)
+{
+    const bool leaks = driver->version >= HIP_RELEASE(6, 4) && driver->version < HIP_RELEASE(6, 4) + 43484;
+
+    return has_virtual_memory(driver, ordinal) && !leaks;
+}
+
 /* HIP maps whatever length it is told, but the fd is a dma-buf, whose inode has the true one. A client may
  * send any file at all, so its file system must not be asked. */
 static int import_fd(const struct driver *driver, int ordinal, os_handle fd, uint64_t bytes, uint64_t *handle)
 {
     uint64_t size;
-    int is_supported;
 
-    if (driver->version < HIP_RELEASE(6, 2) ||
-        (driver->get_attribute(&is_supported, HIP_ABI_VIRTUAL_MEMORY, ordinal) == DRIVER_OK && !is_supported))
+    if (!has_virtual_memory(driver, ordinal))
         return DRIVER_NOT_SUPPORTED;
     if (!os_cached_size(fd, &size) || size < bytes)
         return DRIVER_INVALID_VALUE;
@@ -234,6 +249,7 @@ const struct runtime hip_runtime = {
     .context_swap = context_swap,
     .launch = launch_kernel,
     .import_fd = import_fd,
+    .can_export = can_export,
     .undo_map = undo_map,
     .import_ipc = import_ipc,
 };

@@ -62,6 +62,8 @@ enum {
     MUST(get_range, hipMemGetAddressRange)                         \
     MAY(clear_error, hipGetLastError)                              \
     MAY(exchange_capture_mode, hipThreadExchangeStreamCaptureMode) \
+    MAY(handle_create, hipMemCreate)                               \
+    MAY(handle_export, hipMemExportToShareableHandle)              \
     MAY(handle_import, hipMemImportFromShareableHandle)            \
     MAY(handle_release, hipMemRelease)                             \
     MAY(range_reserve, hipMemAddressReserve)                       \

@@ -2,7 +2,7 @@
 card = declare_dependency(
   link_with: static_library(
     'card',
-    files('card.c', 'cuda.c', 'driver.c', 'hip.c', 'stream.c', 'tdr.c', 'zluda.c'),
+    files('card.c', 'cuda.c', 'driver.c', 'hip.c', 'shareable.c', 'stream.c', 'tdr.c', 'zluda.c'),
     dependencies: gpu_kernels,
     pic: true,
   ),

@@ -17,3 +17,12 @@ foreach name : os_modules
 endforeach
 os_library = static_library('os', os_sources, dependencies: os_dependencies, pic: true)
 os = declare_dependency(link_with: os_library, dependencies: os_dependencies)
+
+# Apart, because only the daemon needs it.
+if not get_option('library_only')
+  sha256_dependency = is_windows ? cc.find_library('bcrypt') : dependency('libsodium')
+  sha256 = declare_dependency(
+    link_with: static_library('sha256', os_name / 'sha256.c', dependencies: [proto_op, sha256_dependency]),
+    dependencies: sha256_dependency,
+  )
+endif

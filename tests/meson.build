@@ -3,6 +3,7 @@ check = dependency('check', required: get_option('tests'), disabler: true)
 # scripts/windows runs these under Wine.
 if is_windows
   subdir('op')
+  subdir('prefix')
   subdir('windows')
   subdir_done()
 endif
@@ -35,6 +36,7 @@ subdir('hopper')
 subdir('cpu')
 subdir('op')
 subdir('packaging')
+subdir('prefix')
 subdir('python')
 subdir('reference')
 subdir('release')

@@ -49,6 +49,18 @@ ATTND_API attnd_status attnd_direct_plan(attnd_direct *direct, const attnd_op *o
 ATTND_API attnd_status attnd_direct_launch(attnd_direct *direct, const attnd_op *op, void *stream,
                                            void *workspace, uint64_t workspace_bytes, attnd_error *error);
 
+/* Maps a slab from attnd_slab_open() on the GPU, and checks that the mapping shows the slab's bytes. After
+ * any failure, copy the pages instead. It waits for the default stream, so no stream may be capturing.
+ *
+ * An op reaches pages in any slabs through an int64 block_table, whose entries are their addresses divided by
+ * ATTND_PAGE_ALIGNMENT. k and v then describe one page, with `offset` in place of `data`: see
+ * docs/sharing.md. */
+ATTND_API attnd_status attnd_direct_map(attnd_direct *direct, const attnd_slab *slab, void **address,
+                                        attnd_error *error);
+
+/* The kernels that use it must have ended. NULL is allowed. Closing `direct` unmaps all. */
+ATTND_API void attnd_direct_unmap(attnd_direct *direct, void *address);
+
 #ifdef __cplusplus
 }
 #endif

@@ -5,6 +5,8 @@
 #include <string.h>
 
 #include "base/cleanup.h"
+#include "client/direct/page_table.h"
+#include "client/direct/slabs.h"
 #include "driver/stream.h"
 #include "driver/tdr.h"
 #include "driver/zluda.h"
@@ -15,6 +17,7 @@
 struct attnd_direct {
     struct card card;
     struct zluda zluda;
+    struct slabs slabs;
 };
 
 /* An op on its way to the card. */
@@ -99,6 +102,7 @@ attnd_status attnd_direct_open(const attnd_direct_options *options, attnd_direct
         return error_no_memory(error);
     TRY(card_open(&made->card, choice.runtime, choice.runtime == &hip_runtime ? ours.hip_library : NULL,
                   choice.ordinal, ours.portable, error));
+    slabs_init(&made->slabs, &made->card);
     if (choice.is_zluda)
         zluda_init(&made->zluda);
     *direct = TAKE(made);
@@ -107,9 +111,22 @@ attnd_status attnd_direct_open(const attnd_direct_options *options, attnd_direct
 
 void attnd_direct_close(attnd_direct *direct)
 {
-    if (direct)
-        card_close(&direct->card);
+    if (!direct)
+        return;
+    slabs_destroy(&direct->slabs);
+    card_close(&direct->card);
     free(direct);
+}
+
+attnd_status attnd_direct_map(attnd_direct *direct, const attnd_slab *slab, void **address,
+                              attnd_error *error)
+{
+    return slabs_map(&direct->slabs, slab, address, error);
+}
+
+void attnd_direct_unmap(attnd_direct *direct, void *address)
+{
+    slabs_unmap(&direct->slabs, address);
 }
 
 static attnd_status needs_daemon(const char *field, const char *instead, attnd_error *error)
@@ -142,11 +159,17 @@ static attnd_status plan_call(const attnd_direct *direct, const attnd_op *op, st
 
     call->plan = (struct gpu_plan){0};
     TRY(op_import(&call->op, op, error));
+
+    const bool has_addresses = page_table_has_addresses(&call->op);
+    if (has_addresses)
+        TRY(page_table_rewrite_op(&call->op, error));
     TRY(refuse_daemons_fields(&call->op, error));
     TRY(op_validate(&call->op, &shape, error));
     if (shape.is_empty)
         return ATTND_OK;
     lower_op(&call->op, &shape, &call->job, call->extents, NULL);
+    if (has_addresses)
+        page_table_rewrite_job(&call->op, &call->job);
     TRY(gpu_plan_job(&direct->card.chip.target, &call->job, &call->plan, error));
     return direct->card.is_wddm ? tdr_check_plan(&call->plan, TDR_TILE_MS, error) : ATTND_OK;
 }

@@ -16,6 +16,8 @@ endif
 direct_library = shared_library(
   'attnd-direct',
   'direct.c',
+  'page_table.c',
+  'slabs.c',
   include_directories: direct_includes,
   dependencies: [card, lowering],
   install: true,

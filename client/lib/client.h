@@ -14,7 +14,7 @@
 
 struct proxy;
 
-/* What differs between queues, buffers, sequences and prepared ops. */
+/* What differs between queues, buffers, sequences, slabs and prepared ops. */
 struct proxy_type {
     attnd_status (*restore)(struct proxy *proxy,
                             attnd_error *error); /* tells a new daemon of it; may be NULL */
@@ -48,6 +48,7 @@ struct sequence {
     attnd_sequence wire;
     struct proxy proxy;
     const struct queue *queue; /* only to compare: it may have been freed */
+    attnd_page_layout layout;
 };
 
 static inline struct queue *queue_of(const attnd_queue *wire)
@@ -69,6 +70,11 @@ static inline struct sequence *sequence_of(const attnd_sequence *wire)
 static inline const struct proxy *queue_proxy(const attnd_queue *queue)
 {
     return queue ? &queue_of(queue)->proxy : NULL;
+}
+
+static inline const struct proxy *buffer_proxy(const attnd_buffer *buffer)
+{
+    return buffer ? &buffer_of(buffer)->proxy : NULL;
 }
 
 struct attnd_request {

@@ -13,8 +13,10 @@ attnd_status proxy_recreate(struct proxy *proxy, const struct outgoing *outgoing
     TRY(request_complete(&request, error));
 
     /* Another thread may have seen this daemon go, and told the next one of everything but this. */
-    if (generation != proxy->client->generation)
+    if (generation != proxy->client->generation) {
+        os_close(&request.results.fd);
         return requests_explain_interruption(proxy->client, error);
+    }
     *results = request.results;
     *proxy->id = results->handle;
     proxy->generation = generation;

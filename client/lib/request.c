@@ -28,6 +28,7 @@ static void request_finish(attnd_request *request)
         list_append(&client->finished, &request->link);
         return;
     }
+    os_close(&request->results.fd);
     if (request->results.handle)
         try_to_notify(client, VERB_FREE, &(struct arguments){.handle = request->results.handle});
     client->abandoned_count--;
@@ -71,7 +72,8 @@ static attnd_status keep_hello_reply(attnd_client *client, size_t length, attnd_
     return ATTND_OK;
 }
 
-static void request_take_reply(attnd_request *request, const struct reply_message *reply, size_t length)
+static void request_take_reply(attnd_request *request, const struct reply_message *reply, size_t length,
+                               struct packet_handles *handles)
 {
     if (reply->failure)
         message_get_failure(reply->failure, &request->error);
@@ -80,11 +82,14 @@ static void request_take_reply(attnd_request *request, const struct reply_messag
         request->error.status = ATTND_PROTOCOL;
     else if (request->verb == VERB_HELLO)
         keep_hello_reply(request->client, length, &request->error);
+    else if (request->verb == VERB_SLAB_OPEN && handles->count > 0)
+        request->results.fd = os_take(&handles->list[0]);
     request_finish(request);
 }
 
 /* A failure here is the connection's, and no single request's. */
-static attnd_status requests_deliver(attnd_client *client, size_t length, attnd_error *error)
+static attnd_status requests_deliver(attnd_client *client, size_t length, struct packet_handles *handles,
+                                     attnd_error *error)
 {
     struct reply_message reply;
     msgpack_object message;
@@ -95,7 +100,7 @@ static attnd_status requests_deliver(attnd_client *client, size_t length, attnd_
     TRY(message_get_reply(&message, &reply, error));
     list_for_each (attnd_request, request, &client->pending, link) {
         if (request->id == reply.id) {
-            request_take_reply(request, &reply, length);
+            request_take_reply(request, &reply, length, handles);
             return ATTND_OK;
         }
     }
@@ -117,6 +122,7 @@ static void wait_until_readable(attnd_client *client, uint64_t until_ns)
 
 bool requests_pump(attnd_client *client, uint64_t until_ns)
 {
+    struct packet_handles handles;
     size_t length;
 
     if (client->socket == OS_NO_SOCKET)
@@ -128,10 +134,13 @@ bool requests_pump(attnd_client *client, uint64_t until_ns)
     wait_until_readable(client, until_ns);
 
     enum packet_result result =
-        packet_receive(client->socket, client->incoming, sizeof client->incoming, &length, NULL);
+        packet_receive(client->socket, client->incoming, sizeof client->incoming, &length, &handles);
     if (result == PACKET_CLOSED || result == PACKET_FAILED ||
-        (result == PACKET_DONE && requests_deliver(client, length, &client->close_reason) != ATTND_OK))
+        (result == PACKET_DONE &&
+         requests_deliver(client, length, &handles, &client->close_reason) != ATTND_OK))
         requests_hang_up(client);
+    for (unsigned i = 0; i < handles.count; i++)
+        os_close(&handles.list[i]);
     pthread_cond_broadcast(&client->changed);
     return result != PACKET_WOULD_BLOCK;
 }
@@ -290,6 +299,7 @@ attnd_status request_send(attnd_client *client, const struct outgoing *outgoing,
         return requests_explain_interruption(client, error);
     request->client = client;
     request->verb = outgoing->verb;
+    request->results.fd = OS_NO_HANDLE;
     request->id = ++client->last_request_id ? client->last_request_id : ++client->last_request_id;
     TRY(outgoing_send(client, outgoing, request->id, error));
     list_append(&client->pending, &request->link);
@@ -343,6 +353,7 @@ void request_abandon(attnd_request *request)
                             .id = request->id,
                             .verb = request->verb,
                             .is_abandoned = true,
+                            .results.fd = OS_NO_HANDLE,
                             .queue = request->queue};
     list_append(&client->pending, &copy->link);
     client->abandoned_count++;

@@ -1,5 +1,6 @@
+#include "client/lib/sequence.h"
+
 #include "base/cleanup.h"
-#include "client/lib/proxy.h"
 #include "proto/op/error.h"
 #include "proto/op/sized.h"
 #include "proto/op/tensor.h"
@@ -11,12 +12,10 @@ static void sequence_destroy(struct proxy *proxy)
 
 static const struct proxy_type sequence_type = {.destroy = sequence_destroy};
 
-static attnd_status sequence_create(attnd_client *client, const struct queue *queue,
-                                    const struct outgoing *outgoing, attnd_sequence **sequence,
-                                    attnd_error *error)
+attnd_status sequence_create(attnd_client *client, const struct queue *queue, const struct outgoing *outgoing,
+                             attnd_sequence **sequence, struct results *results, attnd_error *error)
 {
     AUTO_FREE struct sequence *made = malloc(sizeof *made);
-    struct results results;
 
     if (!made)
         return error_no_memory(error);
@@ -25,25 +24,34 @@ static attnd_status sequence_create(attnd_client *client, const struct queue *qu
         .proxy = {.type = &sequence_type, .id = &made->wire.id},
         .queue = queue ? queue : &client->first_queue,
     };
-    TRY(client_leave(client, proxy_create(client, &made->proxy, outgoing, &results, error)));
-    made->wire.shape = results.shape;
+    TRY(client_leave(client, proxy_create(client, &made->proxy, outgoing, results, error)));
+    made->wire.shape = results->shape;
+    made->layout = results->layout;
+    made->layout.size = sizeof made->layout;
     *sequence = &TAKE(made)->wire;
+    return ATTND_OK;
+}
+
+attnd_status sequence_read_shape(const attnd_sequence_shape *given, struct sequence_shape *shape,
+                                 attnd_error *error)
+{
+    attnd_sequence_shape own;
+
+    TRY(sized_read("shape", &own, sizeof own, given, SIZE_THROUGH(attnd_sequence_shape, head_dim_v), error));
+    if (!dtype_size(own.dtype))
+        return error_set(error, ATTND_INVALID, "dtype: %d is none of attnd_dtype", own.dtype);
+    *shape = (struct sequence_shape){own.dtype, own.layers, own.kv_heads, own.head_dim, own.head_dim_v};
     return ATTND_OK;
 }
 
 attnd_status attnd_sequence_new(attnd_client *client, attnd_queue *queue, const attnd_sequence_shape *shape,
                                 attnd_sequence **sequence, attnd_error *error)
 {
-    attnd_sequence_shape own;
-
-    TRY(sized_read("shape", &own, sizeof own, shape, SIZE_THROUGH(attnd_sequence_shape, head_dim_v), error));
-    if (!dtype_size(own.dtype))
-        return error_set(error, ATTND_INVALID, "dtype: %d is none of attnd_dtype", own.dtype);
-
-    struct arguments arguments = {
-        .shape = {own.dtype, own.layers, own.kv_heads, own.head_dim, own.head_dim_v}};
+    struct arguments arguments = {0};
     struct outgoing outgoing = {VERB_SEQUENCE_NEW, &arguments, .queue = queue_proxy(queue)};
-    return sequence_create(client, queue_of(queue), &outgoing, sequence, error);
+
+    TRY(sequence_read_shape(shape, &arguments.shape, error));
+    return sequence_create(client, queue_of(queue), &outgoing, sequence, &(struct results){0}, error);
 }
 
 attnd_status attnd_sequence_fork(attnd_sequence *sequence, attnd_sequence **fork, attnd_error *error)
@@ -52,7 +60,7 @@ attnd_status attnd_sequence_fork(attnd_sequence *sequence, attnd_sequence **fork
     struct arguments arguments = {0};
     struct outgoing outgoing = {VERB_SEQUENCE_FORK, &arguments, .sequence = &source->proxy};
 
-    return sequence_create(source->proxy.client, source->queue, &outgoing, fork, error);
+    return sequence_create(source->proxy.client, source->queue, &outgoing, fork, &(struct results){0}, error);
 }
 
 attnd_status attnd_sequence_open(attnd_client *client, attnd_queue *queue, const char *name,
@@ -62,14 +70,14 @@ attnd_status attnd_sequence_open(attnd_client *client, attnd_queue *queue, const
     struct outgoing outgoing = {VERB_SEQUENCE_OPEN, &arguments, .queue = queue_proxy(queue)};
 
     TRY(argument_set_string("name", arguments.name, sizeof arguments.name, name, error));
-    return sequence_create(client, queue_of(queue), &outgoing, sequence, error);
+    return sequence_create(client, queue_of(queue), &outgoing, sequence, &(struct results){0}, error);
 }
 
-static attnd_status sequence_call(attnd_sequence *sequence, enum verb verb, struct arguments *arguments,
-                                  struct results *results, attnd_error *error)
+attnd_status sequence_call(attnd_sequence *sequence, enum verb verb, struct arguments *arguments,
+                           const attnd_buffer *buffer, struct results *results, attnd_error *error)
 {
     const struct proxy *proxy = &sequence_of(sequence)->proxy;
-    struct outgoing outgoing = {verb, arguments, .sequence = proxy};
+    struct outgoing outgoing = {verb, arguments, .buffer = buffer_proxy(buffer), .sequence = proxy};
 
     TRY(client_enter(proxy->client, error));
     return client_leave(proxy->client, connection_call(proxy->client, &outgoing, results, error));
@@ -80,12 +88,12 @@ attnd_status attnd_sequence_publish(attnd_sequence *sequence, const char *name, 
     struct arguments arguments = {0};
 
     TRY(argument_set_string("name", arguments.name, sizeof arguments.name, name, error));
-    return sequence_call(sequence, VERB_SEQUENCE_PUBLISH, &arguments, NULL, error);
+    return sequence_call(sequence, VERB_SEQUENCE_PUBLISH, &arguments, NULL, NULL, error);
 }
 
 attnd_status attnd_sequence_truncate(attnd_sequence *sequence, int64_t length, attnd_error *error)
 {
-    return sequence_call(sequence, VERB_SEQUENCE_TRUNCATE, &(struct arguments){.length = length}, NULL,
+    return sequence_call(sequence, VERB_SEQUENCE_TRUNCATE, &(struct arguments){.length = length}, NULL, NULL,
                          error);
 }
 
@@ -94,7 +102,8 @@ attnd_status attnd_sequence_length(attnd_sequence *sequence, uint32_t layer, int
 {
     struct results results;
 
-    TRY(sequence_call(sequence, VERB_SEQUENCE_LENGTH, &(struct arguments){.layer = layer}, &results, error));
+    TRY(sequence_call(sequence, VERB_SEQUENCE_LENGTH, &(struct arguments){.layer = layer}, NULL, &results,
+                      error));
     *length = results.length;
     return ATTND_OK;
 }
@@ -106,6 +115,11 @@ void attnd_sequence_get_shape(const attnd_sequence *sequence, attnd_sequence_sha
                                 kept->kv_heads, kept->head_dim, kept->head_dim_v};
 
     sized_write("shape", shape, &own, sizeof own, NULL);
+}
+
+void attnd_sequence_get_layout(const attnd_sequence *sequence, attnd_page_layout *layout)
+{
+    sized_write("layout", layout, &sequence_of(sequence)->layout, sizeof *layout, NULL);
 }
 
 void attnd_sequence_free(attnd_sequence *sequence)

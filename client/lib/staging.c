@@ -91,6 +91,25 @@ static attnd_buffer *swap_spare(attnd_client *client, attnd_buffer *given)
     return spare ? &spare->wire : NULL;
 }
 
+attnd_status staging_take_buffer(attnd_client *client, uint64_t bytes, attnd_buffer **buffer,
+                                 attnd_error *error)
+{
+    *buffer = swap_spare(client, NULL);
+    if (*buffer && (*buffer)->bytes >= bytes)
+        return ATTND_OK;
+    attnd_buffer_free(*buffer);
+    return attnd_buffer_new(client, bytes, buffer, error);
+}
+
+/* After a failure, the daemon may still be using it. */
+attnd_status staging_give_buffer(attnd_client *client, attnd_buffer *buffer, attnd_status status)
+{
+    bool is_kept = status == ATTND_OK && buffer && buffer->bytes <= SPARE_MOST_BYTES;
+
+    attnd_buffer_free(is_kept ? swap_spare(client, buffer) : buffer);
+    return status;
+}
+
 attnd_status staging_begin(attnd_client *client, struct staging *staging, struct op *op, attnd_error *error)
 {
     struct op_shape shape;
@@ -99,12 +118,7 @@ attnd_status staging_begin(attnd_client *client, struct staging *staging, struct
     TRY(op_validate(op, &shape, error));
     TRY(op_validate_memory(op, error));
     TRY(staging_plan(staging, op, &bytes, error));
-
-    staging->buffer = swap_spare(client, NULL);
-    if (!staging->buffer || staging->buffer->bytes < bytes) {
-        attnd_buffer_free(staging->buffer);
-        TRY(attnd_buffer_new(client, bytes, &staging->buffer, error));
-    }
+    TRY(staging_take_buffer(client, bytes, &staging->buffer, error));
     for (struct staging_copy *copy = staging->copies; copy < staging->copies + staging->count; copy++) {
         copy->shared->buffer = staging->buffer;
         copy->shared->data = staging->buffer->data + copy->shared->offset;
@@ -116,11 +130,8 @@ attnd_status staging_begin(attnd_client *client, struct staging *staging, struct
 
 attnd_status staging_end(attnd_client *client, const struct staging *staging, attnd_status status)
 {
-    bool is_kept = status == ATTND_OK && staging->buffer->bytes <= SPARE_MOST_BYTES;
-
     for (unsigned i = 0; status == ATTND_OK && i < staging->count; i++)
         if (staging->copies[i].comes_out)
             tensor_copy(&staging->copies[i].plain, staging->copies[i].shared);
-    attnd_buffer_free(is_kept ? swap_spare(client, staging->buffer) : staging->buffer);
-    return status;
+    return staging_give_buffer(client, staging->buffer, status);
 }

@@ -16,6 +16,12 @@ struct staging {
     struct staging_copy copies[OP_MAX_TENSORS];
 };
 
+/* A host buffer of at least that size for one call. It is then given back, or NULL is, with the call's
+ * status, which is returned. */
+attnd_status staging_take_buffer(attnd_client *client, uint64_t bytes, attnd_buffer **buffer,
+                                 attnd_error *error);
+attnd_status staging_give_buffer(attnd_client *client, attnd_buffer *buffer, attnd_status status);
+
 /* The name of a tensor that has elements and no buffer, or NULL. */
 const char *staging_find_plain(const struct op *op);
 

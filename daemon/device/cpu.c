@@ -8,9 +8,13 @@
 #include "kernels/cpu/runner.h"
 #include "os/clock.h"
 #include "os/memory.h"
+#include "os/shm.h"
+#include "os/system.h"
 #include "proto/op/error.h"
 
 #define SLICE_NS (500 * NS_PER_US)
+
+#define EXPORT_GRANULE (4 * KIB)
 
 /* Any two works can share one call of the team, so all short ones have the same key. */
 #define BATCH_KEY 1
@@ -49,11 +53,40 @@ static attnd_status cpu_allocate(struct device *device, uint64_t bytes, struct m
     return ATTND_OK;
 }
 
+static attnd_status cpu_allocate_exported(struct device *device, uint64_t bytes, struct memory **memory,
+                                          os_handle *fd, attnd_error *error)
+{
+    AUTO_FREE struct memory *made = malloc(sizeof(*made));
+    AUTO_CLOSE os_handle shm = OS_NO_HANDLE;
+    char *address;
+
+    (void)device;
+    if (!made)
+        return error_no_memory(error);
+    TRY(shm_new(bytes, &shm, error));
+    TRY(shm_map(shm, bytes, &address, error));
+    *made = (struct memory){MEMORY_EXPORTED, (uintptr_t)address, bytes};
+    *memory = TAKE(made);
+    *fd = os_take(&shm);
+    return ATTND_OK;
+}
+
 static void cpu_free(struct device *device, struct memory *memory)
 {
     (void)device;
-    os_pages_free((void *)(uintptr_t)memory->address, MAX(memory->bytes, 1));
+    if (memory->kind == MEMORY_EXPORTED)
+        shm_unmap((char *)(uintptr_t)memory->address, memory->bytes);
+    else
+        os_pages_free((void *)(uintptr_t)memory->address, MAX(memory->bytes, 1));
     free(memory);
+}
+
+static attnd_status cpu_copy(struct device *device, const struct byte_copies *copies, attnd_error *error)
+{
+    (void)device, (void)error;
+    for (const struct byte_copy *copy = copies->list; copy < copies->list + copies->count; copy++)
+        memcpy((void *)(uintptr_t)copy->to, (const void *)(uintptr_t)copy->from, copy->bytes);
+    return ATTND_OK;
 }
 
 static void cpu_trim(struct device *device)
@@ -145,8 +178,10 @@ static void cpu_close(struct device *device)
 
 static const struct device_ops cpu_ops = {
     .allocate = cpu_allocate,
+    .allocate_exported = cpu_allocate_exported,
     .free = cpu_free,
     .trim = cpu_trim,
+    .copy = cpu_copy,
     .prepare = cpu_prepare,
     .launch = cpu_launch,
     .reap = cpu_reap,
@@ -169,6 +204,7 @@ attnd_status cpu_device_open(const struct device_options *options, struct device
         .memory_bytes = os_memory_bytes(),
         .shares_host_memory = true,
         .pin_from_bytes = UINT64_MAX,
+        .export_granule = OS_SHARES_BY_DESCRIPTOR && !options->exports_nothing ? EXPORT_GRANULE : 0,
         .slice_ns = SLICE_NS,
         .depth = 1,
     };

@@ -21,6 +21,7 @@ struct device_info {
     bool is_integrated;       /* a GPU that does so */
     bool pinning_needs_trust; /* a client that changes pinned pages can stall the whole device */
     uint64_t pin_from_bytes;  /* host buffers this large are worth pinning; UINT64_MAX: none are */
+    uint64_t export_granule;  /* exported memory comes in multiples of this; 0: there is none */
     uint64_t slice_ns;        /* how long a slice should be when others are waiting */
     unsigned depth;           /* how many slices may be in flight; if several, one more that is urgent */
 };
@@ -30,6 +31,24 @@ struct import {
     os_handle fd; /* stays the caller's; OS_NO_HANDLE: use ipc_handle */
     unsigned char ipc_handle[64];
     uint64_t bytes; /* as claimed: the device must check it */
+};
+
+enum copy_direction {
+    COPY_TO_DEVICE,
+    COPY_TO_HOST,
+    COPY_WITHIN_DEVICE,
+};
+
+/* Each side lies within one allocation. */
+struct byte_copy {
+    uint64_t to, from, bytes;
+};
+
+struct byte_copies {
+    enum copy_direction direction;
+    const struct byte_copy *list;
+    size_t count;
+    struct memory *pinned; /* that holds the host's side of all of them, if any */
 };
 
 struct device {
@@ -44,6 +63,9 @@ struct device_ops {
     /* Zeroed by the time that any later slice runs, and aligned to 256 bytes. */
     attnd_status (*allocate)(struct device *device, uint64_t bytes, struct memory **memory,
                              attnd_error *error);
+    /* Zeroed memory that other processes can map by `fd`, which is the caller's. Needs an export_granule. */
+    attnd_status (*allocate_exported)(struct device *device, uint64_t bytes, struct memory **memory,
+                                      os_handle *fd, attnd_error *error);
     /* Pins host memory. Work on memory that is not pinned still runs, staged. NULL if never worth it. */
     attnd_status (*pin)(struct device *device, void *host, uint64_t bytes, struct memory **memory,
                         attnd_error *error);
@@ -51,10 +73,12 @@ struct device_ops {
      */
     attnd_status (*import)(struct device *device, const struct import *import, struct memory **memory,
                            attnd_error *error);
-    /* Undoes any of the three. No slice in flight uses the memory. */
+    /* Undoes any of the four. No slice in flight uses the memory. */
     void (*free)(struct device *device, struct memory *memory);
     /* Gives pooled memory back to the system. Called when the device has been idle for a while. */
     void (*trim)(struct device *device);
+    /* Copies beside the slices in flight, and waits for that. None of them writes what it touches. */
+    attnd_status (*copy)(struct device *device, const struct byte_copies *copies, attnd_error *error);
 
     /* Plans a work or says why it cannot run. It touches no tensor and takes no device memory. */
     attnd_status (*prepare)(struct device *device, struct work *work, attnd_error *error);
@@ -77,6 +101,7 @@ enum device_backend {
 
 struct device_options {
     bool portable;           /* keep Hopper's own kernels out */
+    bool exports_nothing;    /* so that clients copy pages, and the runtime's virtual memory is not used */
     const char *hip_library; /* NULL: search for it */
     unsigned cpu_threads;    /* 0: one for each core that this process may use */
 };

@@ -1,5 +1,6 @@
 device_sources = files(
   'cpu.c',
+  'gpu/copier.c',
   'gpu/gpu.c',
   'gpu/mapping.c',
   'gpu/pool.c',

@@ -10,6 +10,7 @@ enum memory_kind {
     MEMORY_HOST,     /* a client's shared memory, as mapped in this process */
     MEMORY_DEVICE,   /* the device's own */
     MEMORY_IMPORTED, /* a client's allocation on the same card */
+    MEMORY_EXPORTED, /* the device's own, which clients can map */
 };
 
 /* A range of memory that one device knows. A device embeds this in a struct of its own. */

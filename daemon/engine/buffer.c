@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "base/cleanup.h"
+#include "daemon/kv/tier.h"
 #include "os/shm.h"
 #include "proto/op/error.h"
 
@@ -120,9 +121,14 @@ static attnd_status buffer_fill(struct buffer *buffer, const struct import *impo
     return ATTND_OK;
 }
 
-attnd_status buffer_allocate(struct buffer *buffer, attnd_error *error)
+attnd_status buffer_allocate(struct buffer *buffer, struct prefix_cache *prefixes, attnd_error *error)
 {
-    return buffer_fill(buffer, NULL, error);
+    while (buffer_fill(buffer, NULL, error) != ATTND_OK) {
+        charge_repay(&buffer->holds[buffer->home->index].charge);
+        if (!tier_make_room(prefixes, buffer->object.account, buffer->wire.bytes, error))
+            return error->status;
+    }
+    return ATTND_OK;
 }
 
 attnd_status buffer_import(struct buffer *buffer, const struct import *import, attnd_error *error)

@@ -4,6 +4,7 @@
 
 #include "daemon/engine/object.h"
 #include "daemon/engine/write_lock.h"
+#include "daemon/kv/prefix.h"
 #include "proto/op/handle.h"
 
 /* What one device holds of a buffer: the memory itself, or for a host buffer its pinning. */
@@ -37,8 +38,8 @@ attnd_status buffer_new_on_device(struct object_registry *registry, struct devic
                                   struct account *account, enum buffer_kind kind, uint64_t bytes,
                                   struct buffer **buffer, attnd_error *error);
 
-/* On its worker. */
-attnd_status buffer_allocate(struct buffer *buffer, attnd_error *error);
+/* On its worker, whose idle prefixes make room for it. */
+attnd_status buffer_allocate(struct buffer *buffer, struct prefix_cache *prefixes, attnd_error *error);
 
 /* On any thread. */
 attnd_status buffer_import(struct buffer *buffer, const struct import *import, attnd_error *error);

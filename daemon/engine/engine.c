@@ -57,7 +57,8 @@ attnd_status engine_add_device(struct engine *engine, enum device_backend backen
                                const struct device_options *options, attnd_error *error)
 {
     const unsigned index = engine->worker_count;
-    const struct worker_setup setup = {backend, ordinal, options, index, &engine->finished, engine->hang_ns};
+    const struct worker_setup setup = {
+        backend, ordinal, options, index, &engine->finished, engine->hang_ns, &engine->cache_limits};
 
     if (index == LIMIT_DEVICES)
         return error_set(error, ATTND_UNSUPPORTED, "one daemon serves at most %d devices", LIMIT_DEVICES);

@@ -11,6 +11,7 @@ engine_library = static_library(
     'scheduler.c',
     'self_test.c',
     'sequence.c',
+    'slab_lease.c',
     'trace.c',
     'usage.c',
     'worker.c',

@@ -1,6 +1,6 @@
-/* An object is what a handle names: a buffer, a queue, a sequence or a prepared op. Only the main thread
- * counts references. A task holds one on everything that it uses, so an object outlives its client for as
- * long as a worker needs it. */
+/* An object is what a handle names: a buffer, a queue, a sequence, a prepared op or a slab's lease. Only the
+ * main thread counts references. A task holds one on everything that it uses, so an object outlives its
+ * client for as long as a worker needs it. */
 #pragma once
 
 #include "daemon/account.h"

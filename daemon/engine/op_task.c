@@ -7,6 +7,7 @@
 #include "daemon/engine/prepared.h"
 #include "daemon/engine/queue.h"
 #include "daemon/engine/worker.h"
+#include "daemon/kv/tier.h"
 #include "os/clock.h"
 #include "proto/op/error.h"
 
@@ -234,12 +235,15 @@ bool op_task_advance(struct op_task *task)
 attnd_status op_task_start(struct op_task *task, unsigned batch)
 {
     struct queue *queue = task->queue;
+    struct account *account = queue->object.account;
+    const uint64_t bytes = task->current->scratch_bytes;
 
     if (task->is_launched)
         return ATTND_OK;
-    TRY(charge_add(&task->scratch_bytes, queue->object.account,
-                   RESOURCE_DEVICE_BYTES + queue->worker->device->index, task->current->scratch_bytes,
-                   &task->task.error));
+    while (charge_add(&task->scratch_bytes, account, RESOURCE_DEVICE_BYTES + queue->worker->device->index,
+                      bytes, &task->task.error) != ATTND_OK)
+        if (!tier_make_room(&queue->worker->prefixes, account, bytes, &task->task.error))
+            return task->task.error.status;
     task->is_launched = true;
     task->record.batch = batch;
     if (!task->record.started_ns)

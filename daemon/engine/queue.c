@@ -51,6 +51,7 @@ attnd_status queue_new(struct object_registry *registry, struct worker *worker, 
     made->client = *client;
     list_init(&made->tasks);
     list_init(&made->link);
+    list_init(&made->step_link);
     list_init(&made->entry.link);
     worker->queue_count++;
     *queue = made;
@@ -78,6 +79,8 @@ static void queue_end_task(struct queue *queue, struct task *task)
     struct op_task *op = op_task_of(task);
 
     sequence_uses_end(task);
+    if (queue->tasks.next == &task->link)
+        list_remove(&queue->step_link);
     list_remove(&task->link);
     if (list_is_empty(&queue->tasks))
         list_remove(&queue->link);
@@ -98,7 +101,7 @@ static struct scheduler_entry *queue_entry(struct queue *queue, struct op_task *
     return &queue->entry;
 }
 
-/* Runs tasks until one needs the device, or none is left. */
+/* Runs tasks until one needs the device or a later step, or none is left. */
 static void queue_advance(struct queue *queue)
 {
     struct worker *worker = queue->worker;
@@ -107,12 +110,14 @@ static void queue_advance(struct queue *queue)
     while (!worker_is_lost(worker) && (task = list_first(&queue->tasks, struct task, link))) {
         struct op_task *op = op_task_of(task);
 
-        if (op && op->is_scheduled)
+        if (op ? op->is_scheduled : !list_is_empty(&queue->step_link))
             return;
         if (!task_should_end(task, worker->now)) {
-            if (!op) {
-                task->run(task);
-            } else if (op_task_advance(op)) {
+            if (!op && task->run(task) == ATTND_PENDING) {
+                list_append(&worker->stepping, &queue->step_link);
+                return;
+            }
+            if (op && op_task_advance(op)) {
                 op->is_scheduled = true;
                 scheduler_enter(&worker->scheduler, queue_entry(queue, op));
                 return;
@@ -153,6 +158,12 @@ void queue_resume(struct queue *queue, uint64_t device_ns)
         return;
     }
     queue_end_task(queue, task);
+    queue_advance(queue);
+}
+
+void queue_step(struct queue *queue)
+{
+    list_remove(&queue->step_link);
     queue_advance(queue);
 }
 

@@ -17,7 +17,8 @@ struct queue {
 
     /* The worker's. */
     struct list tasks;
-    struct list link; /* in the worker's queues, while it has tasks */
+    struct list link;      /* in the worker's queues, while it has tasks */
+    struct list step_link; /* in the worker's stepping */
     struct scheduler_entry entry;
 };
 
@@ -45,6 +46,9 @@ void queue_add(struct queue *queue, struct task *task);
 
 /* Goes on after a slice of the first task, which is an op, and charges it that much device time. */
 void queue_resume(struct queue *queue, uint64_t device_ns);
+
+/* Runs the next step of the first task, which is no op. */
+void queue_step(struct queue *queue);
 
 /* Ends the tasks that were cancelled, are late or have failed, except one that is on the device. Returns the
  * earliest deadline of the rest. */

@@ -6,7 +6,7 @@
 
 static attnd_status sequence_release_pages(struct task *release)
 {
-    kv_cache_truncate(&CONTAINER_OF(release, struct sequence, object.release)->cache, 0);
+    kv_cache_clear(&CONTAINER_OF(release, struct sequence, object.release)->cache);
     return ATTND_OK;
 }
 
@@ -14,8 +14,8 @@ static bool sequence_begin_release(struct object *object)
 {
     struct sequence *sequence = CONTAINER_OF(object, struct sequence, object);
 
-    if (counter_get(&sequence->cache.pages_held) > 0)
-        return object_post_release(object, sequence->cache.device, sequence_release_pages);
+    if (counter_get(&sequence->cache.pages_held) > 0 || sequence->cache.model)
+        return object_post_release(object, sequence->cache.pages.device, sequence_release_pages);
     return true;
 }
 
@@ -28,8 +28,9 @@ static void sequence_free(struct object *object)
     free(sequence);
 }
 
-attnd_status sequence_new(struct object *queue, struct device *device, const struct sequence_shape *shape,
-                          struct sequence **sequence, attnd_error *error)
+attnd_status sequence_new(struct object *queue, struct prefix_cache *prefixes,
+                          const struct sequence_shape *shape, bool is_mappable, struct sequence **sequence,
+                          attnd_error *error)
 {
     static const struct object_type type = {sequence_begin_release, sequence_free};
     struct sequence *made;
@@ -40,7 +41,7 @@ attnd_status sequence_new(struct object *queue, struct device *device, const str
     made->queue = queue;
     list_init(&made->uses);
     object_ref(queue);
-    kv_cache_init(&made->cache, device, queue->account, shape, made->layers);
+    kv_cache_init(&made->cache, prefixes, queue->account, shape, is_mappable, made->layers);
     *sequence = made;
     return ATTND_OK;
 }

@@ -23,8 +23,9 @@ static inline struct sequence *sequence_of(attnd_sequence *wire)
 }
 
 /* `shape` must be valid. */
-attnd_status sequence_new(struct object *queue, struct device *device, const struct sequence_shape *shape,
-                          struct sequence **sequence, attnd_error *error);
+attnd_status sequence_new(struct object *queue, struct prefix_cache *prefixes,
+                          const struct sequence_shape *shape, bool is_mappable, struct sequence **sequence,
+                          attnd_error *error);
 
 /* The rest run on the worker. */
 

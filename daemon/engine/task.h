@@ -18,7 +18,8 @@ struct task {
     struct list link;
     struct queue *queue; /* where it waits its turn; NULL: it runs as soon as it arrives */
 
-    /* NULL in an op_task. ATTND_PENDING means that it will call worker_finish() later. */
+    /* NULL in an op_task. ATTND_PENDING means, on a queue, that it has taken one step and is to be run again,
+     * if it is not given up first. Otherwise it means that it will call worker_finish() later. */
     attnd_status (*run)(struct task *task);
     void (*finish)(struct task *task);
     void *context; /* for `finish` */

@@ -7,6 +7,7 @@
 #include "daemon/engine/prepared.h"
 #include "daemon/engine/queue.h"
 #include "daemon/engine/self_test.h"
+#include "daemon/kv/tier.h"
 #include "os/clock.h"
 #include "os/thread.h"
 #include "proto/op/error.h"
@@ -198,6 +199,29 @@ static void worker_sweep(struct worker *worker)
     }
 }
 
+/* One step in each turn, so that the slices of other queues go on in between. */
+static bool worker_step(struct worker *worker)
+{
+    struct queue *queue = list_first(&worker->stepping, struct queue, step_link);
+
+    if (queue)
+        queue_step(queue);
+    return queue != NULL;
+}
+
+static bool worker_evict(struct worker *worker)
+{
+    attnd_error error;
+
+    if (worker_is_lost(worker))
+        return false;
+
+    attnd_status status = tier_maintain(&worker->prefixes, worker->now, &worker->evict_at, &error);
+    if (status == ATTND_DEVICE)
+        worker_note_error(worker, &error);
+    return status != ATTND_OK;
+}
+
 static void worker_return_finished(struct worker *worker)
 {
     if (!list_is_empty(&worker->finished))
@@ -216,7 +240,9 @@ static bool worker_turn(struct worker *worker)
     busy |= worker_take_tasks(worker);
     busy |= prepared_poll_lanes(worker);
     worker_sweep(worker);
+    busy |= worker_step(worker);
     worker_return_finished(worker);
+    busy |= worker_evict(worker);
     return (!worker_is_lost(worker) && worker_launch(worker)) || busy;
 }
 
@@ -251,7 +277,7 @@ static void worker_loop(struct worker *worker)
         } else if (worker->in_flight_count > 0) {
             worker_sleep(worker, worker->now + POLL_INTERVAL_NS);
         } else if (worker->now < trim_at) {
-            worker_sleep(worker, trim_at);
+            worker_sleep(worker, MIN(trim_at, worker->evict_at));
         } else {
             worker->device->ops->trim(worker->device);
             trim_at = CLOCK_NEVER;
@@ -279,9 +305,10 @@ static attnd_status worker_open_device(struct worker *worker, const struct worke
     attnd_status status = self_test_run(worker->device, worker->hang_ns, error);
     if (status != ATTND_OK && status != ATTND_DEVICE)
         worker->device->ops->close(worker->device);
-    if (status == ATTND_OK)
-        scheduler_init(&worker->scheduler, &worker->device->info);
-    return status;
+    TRY(status);
+    scheduler_init(&worker->scheduler, &worker->device->info);
+    prefix_cache_init(&worker->prefixes, worker->device, setup->cache_limits);
+    return ATTND_OK;
 }
 
 static void *worker_main(void *context)
@@ -297,10 +324,12 @@ static void *worker_main(void *context)
         return NULL;
 
     worker_loop(worker);
-    if (worker_is_lost(worker))
+    if (worker_is_lost(worker)) {
         mailbox_post_all(worker->outbox, &worker->finished);
-    else
-        worker->device->ops->close(worker->device);
+        return NULL;
+    }
+    prefix_cache_destroy(&worker->prefixes);
+    worker->device->ops->close(worker->device);
     return NULL;
 }
 
@@ -312,6 +341,7 @@ static void worker_init(struct worker *worker, const struct worker_setup *setup)
     mailbox_init(&worker->inbox);
     pthread_mutex_init(&worker->usage.trace.lock, NULL);
     list_init(&worker->queues);
+    list_init(&worker->stepping);
     list_init(&worker->lanes);
     list_init(&worker->finished);
     list_init(&worker->in_flight);

@@ -6,6 +6,7 @@
 #include "daemon/engine/scheduler.h"
 #include "daemon/engine/task.h"
 #include "daemon/engine/usage.h"
+#include "daemon/kv/prefix.h"
 
 /* A slice on the device, with the queues that wait for it. */
 struct dispatch {
@@ -27,6 +28,7 @@ struct worker {
     uint64_t now; /* as of this turn of the loop */
     struct scheduler scheduler;
     struct list queues;          /* that have tasks */
+    struct list stepping;        /* those whose first task waits for its next step */
     struct list lanes;           /* prepared ops that it watches */
     struct list finished;        /* tasks to return, once it has stopped touching what they keep alive */
     struct list in_flight, free; /* of dispatches */
@@ -35,6 +37,9 @@ struct worker {
     struct dispatch dispatches[GPU_DEPTH + 1];
     uint64_t sweep_at; /* the earliest deadline */
     atomic_bool has_cancellations;
+
+    struct prefix_cache prefixes;
+    uint64_t evict_at; /* when an idle prefix next leaves the device */
 
     counter awake_since; /* the start of this turn of the loop; 0 while it sleeps */
     atomic_bool is_lost;
@@ -50,6 +55,7 @@ struct worker_setup {
     unsigned index;         /* for the device */
     struct mailbox *outbox; /* where finished tasks go */
     uint64_t hang_ns;       /* a slice or a driver call that takes longer has hung */
+    const struct cache_limits *cache_limits;
 };
 
 /* Returns once the device has passed its self-test, or has failed to start. */

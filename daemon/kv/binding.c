@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
+#include "daemon/kv/tier.h"
 #include "proto/op/error.h"
 
 struct page_copy {
@@ -57,8 +58,7 @@ static attnd_status start_copy(struct kv_binding *binding, unsigned index, struc
     if (!copy)
         return error_no_memory(error);
 
-    attnd_status status =
-        pages_new(cache->device, cache->account, cache->layout.bytes, 1, &copy->page, error);
+    attnd_status status = tier_take_pages(cache->prefixes, &cache->pages, 1, &copy->page, error);
     if (status != ATTND_OK) {
         free(copy);
         return status;
@@ -135,6 +135,23 @@ void kv_describe(struct kv_binding *binding)
     job->pages.type = TYPE_INT64;
 }
 
+static attnd_status check_window(const struct kv_binding *binding, unsigned index, attnd_error *error)
+{
+    const struct job *job = &binding->tables->work->job;
+    const int64_t first_kept = (int64_t)binding->caches[index]->first_page * PAGE_ROWS;
+    const bool appends_queries = view_is_present(&job->q_offsets) && view_is_present(&job->k_new);
+    const int64_t queries =
+        appends_queries ? index_tables_new_rows(binding->tables, (int32_t)index) : job->seq_q;
+    const int64_t q_start = job->bottom_right ? length_after(binding, index) - queries : job->q_start;
+
+    if (first_kept == 0 || job->kind == JOB_APPEND || q_start - job->k_start - job->left >= first_kept)
+        return ATTND_OK;
+    return error_set(error, ATTND_INVALID,
+                     "window_left: sequence %u has kept only its tokens from %" PRId64
+                     " on, and the op sees earlier ones",
+                     index, first_kept);
+}
+
 attnd_status kv_reserve(struct kv_binding *binding, struct work **copy, attnd_error *error)
 {
     const int64_t limit = binding->tables->work->job.seq_k;
@@ -146,6 +163,9 @@ attnd_status kv_reserve(struct kv_binding *binding, struct work **copy, attnd_er
     for (; index < binding->count; index++) {
         struct page **page = written_page(binding, index);
 
+        TRY(check_window(binding, index, error));
+        if (length_after(binding, index) > layer_of(binding, index)->length)
+            binding->caches[index]->reserved = 0;
         if (page && (*page)->refs > 1)
             return start_copy(binding, index, copy, error);
     }
@@ -179,10 +199,12 @@ attnd_status kv_bind(struct kv_binding *binding, attnd_error *error)
                          error));
     for (int32_t i = 0; i < job->count; i++) {
         const struct kv_layer *layer = layer_of(binding, (unsigned)i);
+        const size_t first = binding->caches[i]->first_page, count = MIN(layer->page_count, (size_t)width);
 
+        /* A kernel's tile may start behind the window, where any page will do. */
         lengths[i] = (int32_t)layer->length;
-        for (size_t entry = 0; entry < layer->page_count; entry++)
-            pages[i * width + (int64_t)entry] = page_number(layer->pages[entry]);
+        for (size_t entry = 0; entry < count; entry++)
+            pages[i * width + (int64_t)entry] = page_number(layer->pages[MAX(entry, first)]);
     }
     point_at_pages(binding, longest);
     return ATTND_OK;

@@ -1,8 +1,19 @@
-kv = declare_dependency(
-  link_with: static_library(
-    'kv',
-    files('../account.c', 'binding.c', 'cache.c', 'index_tables.c', 'page.c'),
-    dependencies: devices,
+kv_library = static_library(
+  'kv',
+  files(
+    '../account.c',
+    'binding.c',
+    'cache.c',
+    'index_tables.c',
+    'match.c',
+    'page.c',
+    'page_copier.c',
+    'page_transfer.c',
+    'prefix.c',
+    'prefix_key.c',
+    'reservation.c',
+    'tier.c',
   ),
-  dependencies: devices,
+  dependencies: [devices, sha256],
 )
+kv = declare_dependency(link_with: kv_library, dependencies: [devices, sha256])

@@ -3,6 +3,7 @@
 #include <errno.h>
 
 #include "base/cleanup.h"
+#include "daemon/engine/slab_lease.h"
 #include "daemon/server/report.h"
 #include "daemon/server/verbs.h"
 #include "os/handle.h"
@@ -28,6 +29,7 @@ static void call_end(struct call *call)
     if (!task_has_failed(&call->task) && !call->peer->is_closed)
         call_apply_results(call, &call->task.error);
     op_task_free(TAKE(call->op));
+    prompt_destroy(&call->prompt);
     object_unref(TAKE(call->made));
     for (unsigned i = 0; i < CALL_MAX_HELD; i++)
         object_unref(TAKE(call->held[i]));
@@ -138,6 +140,24 @@ attnd_status call_post(struct call *call, struct worker *worker, struct queue *q
     return ATTND_PENDING;
 }
 
+static void on_worker_finished(struct task *task)
+{
+    struct call *call = call_of(task);
+    const struct engine *engine = call->peer->server->engine;
+    const unsigned next = call->worker->device->index + 1;
+
+    if (next < engine->worker_count && !task_has_failed(task))
+        call_post(call, engine->workers[next], NULL, task->run);
+    else
+        call_end(call);
+}
+
+attnd_status call_post_to_all(struct call *call, attnd_status (*run)(struct task *task))
+{
+    call->task.finish = on_worker_finished;
+    return call_post(call, call->peer->server->engine->workers[0], NULL, run);
+}
+
 static void *call_thread_main(void *context)
 {
     struct call *call = context;
@@ -217,4 +237,13 @@ void call_put_reply(const struct call *call, struct wire_writer *writer)
         report_hello(writer, call->peer, &call->results);
     else
         codec_put(writer, &result_fields, call->verb, &call->results, 0);
+}
+
+/* A reply may have to wait, and the client may free the handle before it has seen it. */
+os_handle call_reply_handle(const struct call *call)
+{
+    const struct handle *handle =
+        call->verb == VERB_SLAB_OPEN ? handles_find(&call->peer->handles, call->results.handle) : NULL;
+
+    return handle ? CONTAINER_OF(handle->object, struct slab_lease, object)->open.fd : OS_NO_HANDLE;
 }

@@ -4,6 +4,8 @@
 
 #include "daemon/engine/op_task.h"
 #include "daemon/engine/queue.h"
+#include "daemon/kv/match.h"
+#include "daemon/kv/page_transfer.h"
 #include "daemon/server/peer.h"
 
 #define CALL_MAX_HELD 2
@@ -30,6 +32,15 @@ struct call {
     struct object *made;                /* gets a handle if the call succeeds */
     enum handle_kind made_kind;
 
+    /* Of the verbs on prefixes. */
+    struct buffer *buffer; /* that holds the tokens, the table or the pages */
+    struct prompt prompt;
+    union {
+        struct kv_match match;
+        struct page_transfer transfer;
+        char *table;
+    };
+
     /* Runs on the main thread after the task has succeeded. */
     attnd_status (*then)(struct call *call, attnd_error *error);
 };
@@ -53,6 +64,9 @@ void call_start(struct call *call, size_t length, struct packet_handles *fds);
 attnd_status call_post(struct call *call, struct worker *worker, struct queue *queue,
                        attnd_status (*run)(struct task *task));
 
+/* Posts it to each worker in turn, until it fails. */
+attnd_status call_post_to_all(struct call *call, attnd_status (*run)(struct task *task));
+
 /* Runs the call's task on a thread of its own, for what may block for seconds. It cannot be cancelled. */
 attnd_status call_spawn(struct call *call, attnd_status (*run)(struct task *task), attnd_error *error);
 
@@ -74,3 +88,6 @@ attnd_status call_get_queue(struct call *call, struct queue **queue, attnd_error
 void call_set_made(struct call *call, enum handle_kind kind, struct object *object);
 
 void call_put_reply(const struct call *call, struct wire_writer *writer);
+
+/* The descriptor that goes with the reply, which stays the daemon's; or OS_NO_HANDLE. */
+os_handle call_reply_handle(const struct call *call);

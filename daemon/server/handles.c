@@ -51,7 +51,7 @@ struct handle *handles_find(const struct handles *handles, uint64_t id)
 attnd_status handles_get(const struct handles *handles, const char *field, enum handle_kind kind, uint64_t id,
                          struct object **object, attnd_error *error)
 {
-    static const char *const kinds[] = {"buffer", "queue", "sequence", "prepared op"};
+    static const char *const kinds[] = {"buffer", "queue", "sequence", "prepared op", "slab"};
     const struct handle *handle = handles_find(handles, id);
 
     if (!handle || handle->kind != kind)

@@ -15,6 +15,7 @@ server_library = static_library(
     'verbs.c',
     'verbs_buffer.c',
     'verbs_op.c',
+    'verbs_prefix.c',
     'verbs_sequence.c',
     'watch_@0@.c'.format(os_name),
   ),

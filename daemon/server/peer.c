@@ -101,7 +101,8 @@ static void peer_send_replies(struct peer *peer)
         wire_writer_init(&writer, peer->server->outgoing, sizeof peer->server->outgoing);
         call_put_reply(call, &writer);
 
-        enum packet_result result = packet_send(peer->fd, writer.data, writer.length, OS_NO_HANDLE);
+        enum packet_result result =
+            packet_send(peer->fd, writer.data, writer.length, call_reply_handle(call));
         if (result == PACKET_WOULD_BLOCK)
             return;
         if (result != PACKET_DONE) {
@@ -136,6 +137,19 @@ static void peer_free(struct peer *peer)
     server_update(server);
 }
 
+static void peer_release(struct peer *peer);
+
+/* Once a daemon that is stopping has no work left, no page can be given to another client. */
+static void release_lingering_peers(struct server *server)
+{
+    list_for_each (struct peer, peer, &server->peers, link)
+        if (!peer->is_closed || !list_is_empty(&peer->calls))
+            return;
+    list_for_each (struct peer, peer, &server->peers, link)
+        if (peer->is_lingering)
+            peer_release(peer);
+}
+
 void peer_update(struct peer *peer)
 {
     bool has_replies = !list_is_empty(&peer->replies), is_stopping = peer->server->is_stopping;
@@ -143,6 +157,8 @@ void peer_update(struct peer *peer)
     if (is_stopping && !has_replies && list_is_empty(&peer->calls))
         peer_close(peer);
     if (peer->is_closed) {
+        if (is_stopping)
+            release_lingering_peers(peer->server);
         if (peer->open_watchers == 0 && list_is_empty(&peer->calls))
             peer_free(peer);
         return;
@@ -221,25 +237,57 @@ static void peer_own_watcher(struct peer *peer, void *watcher)
     peer->open_watchers++;
 }
 
+bool peer_is_watched(const struct peer *peer)
+{
+    return is_open(&peer->process_watch);
+}
+
+static void peer_release(struct peer *peer)
+{
+    peer->is_lingering = false;
+    if (peer_is_watched(peer))
+        watch_close(&peer->process_watch, on_watcher_closed);
+    os_close(&peer->process);
+    while (peer->handles.count > 0)
+        object_unref(peer_drop_handle(peer, &peer->handles.list[peer->handles.count - 1]));
+}
+
+static bool peer_has_slabs(const struct peer *peer)
+{
+    for (size_t i = 0; i < peer->handles.count; i++)
+        if (peer->handles.list[i].kind == HANDLE_SLAB)
+            return true;
+    return false;
+}
+
+static void peer_linger(struct peer *peer)
+{
+    peer->is_lingering = true;
+    for (size_t i = peer->handles.count; i-- > 0;) {
+        struct handle *handle = &peer->handles.list[i];
+
+        if (handle->kind == HANDLE_SEQUENCE || handle->kind == HANDLE_SLAB)
+            user_withdraw(handle);
+        else
+            object_unref(peer_drop_handle(peer, handle));
+    }
+}
+
 void peer_close(struct peer *peer)
 {
     if (peer->is_closed)
         return;
     peer->is_closed = true;
     watch_close(&peer->watch, on_watcher_closed);
-    if (is_open(&peer->process_watch))
-        watch_close(&peer->process_watch, on_watcher_closed);
     if (is_open(&peer->hello_timer))
         uv_close((uv_handle_t *)&peer->hello_timer, on_watcher_closed);
-    os_close(&peer->process);
     hang_up(peer->user, peer->fd);
 
     list_for_each (struct call, call, &peer->calls, link)
         call_cancel(call);
     list_for_each_safe (struct call, call, &peer->replies, link)
         call_free(call);
-    while (peer->handles.count > 0)
-        object_unref(peer_drop_handle(peer, &peer->handles.list[peer->handles.count - 1]));
+    (peer_has_slabs(peer) ? peer_linger : peer_release)(peer);
     peer->first_queue = NULL;
 }
 
@@ -295,8 +343,12 @@ static void on_hello_timeout(uv_timer_t *timer)
 
 static void on_process_ended(struct watch *watch, int events)
 {
+    struct peer *peer = watch->handle.data;
+
     (void)events;
-    peer_close(watch->handle.data);
+    peer_close(peer);
+    if (peer->is_lingering)
+        peer_release(peer);
 }
 
 /* If the process cannot be watched, only the socket shows its end. */

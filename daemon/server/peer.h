@@ -1,5 +1,5 @@
-/* A peer is one connection. It belongs to the main thread, and is freed once its socket is closed and its
- * last call has come back. */
+/* A peer is one connection. It belongs to the main thread, and is freed once its socket is closed, its
+ * last call has come back, and its process no longer has the daemon's memory mapped. */
 #pragma once
 
 #include "daemon/engine/queue.h"
@@ -26,6 +26,7 @@ struct peer {
     struct watch process_watch;
     unsigned open_watchers; /* libuv's handles, which it closes on a later turn of the loop */
     bool is_closed;
+    bool is_lingering; /* it is closed, but its process may still be using the slabs that it opened */
 
     struct queue *first_queue; /* NULL until `hello` */
     struct handles handles;
@@ -48,7 +49,12 @@ static inline struct account *peer_account(const struct peer *peer)
  * to the user's account, or says why not. */
 attnd_status peer_leave_reserve(struct peer *peer, attnd_error *error);
 
-/* Cancels its calls and drops its handles. The peer itself is freed on a later turn of the loop. */
+/* Whether the end of its process will be noticed. */
+bool peer_is_watched(const struct peer *peer);
+
+/* Cancels its calls and drops its handles. If it has slabs open, those and its sequences are kept until its
+ * process has ended, and with it the kernels that read and write their pages. The peer itself is freed on a
+ * later turn of the loop. */
 void peer_close(struct peer *peer);
 
 /* Acts on a change in its calls, its replies or the server's state. It may free the peer, if that is closed.

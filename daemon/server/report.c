@@ -1,5 +1,7 @@
 #include "daemon/server/report.h"
 
+#include <stdio.h>
+
 #include "base/cleanup.h"
 #include "daemon/engine/buffer.h"
 #include "driver/tdr.h"
@@ -26,16 +28,20 @@ static void put_features(struct wire_writer *writer, const struct server *server
 {
     const struct engine *engine = server->engine;
     static const char *const features[] = {"forward", "backward",  "merge",   "dropout_mask", "append",
-                                           "copy",    "sequences", "prepare", "inspect"};
-    bool imports = false;
+                                           "copy",    "sequences", "prepare", "inspect",      "prefixes"};
+    bool imports = false, exports = false;
 
-    for (unsigned i = 0; i < engine->worker_count; i++)
+    for (unsigned i = 0; i < engine->worker_count; i++) {
         imports |= !server->is_wddm && engine->workers[i]->device->ops->import != NULL;
-    wire_put_array(writer, ARRAY_SIZE(features) + imports);
+        exports |= engine->workers[i]->device->info.export_granule > 0;
+    }
+    wire_put_array(writer, ARRAY_SIZE(features) + imports + exports);
     for (size_t i = 0; i < ARRAY_SIZE(features); i++)
         wire_put_string(writer, features[i]);
     if (imports)
         wire_put_string(writer, "import");
+    if (exports)
+        wire_put_string(writer, "slabs");
 }
 
 static void put_limits(struct wire_writer *writer, const struct peer *peer, unsigned device)
@@ -66,10 +72,8 @@ static void put_limits(struct wire_writer *writer, const struct peer *peer, unsi
         wire_put_u64_entry(writer, fixed[i].name, fixed[i].value);
     for (unsigned resource = 0; resource < RESOURCE_COUNT; resource++) {
         unsigned slot = resource + (resource == RESOURCE_DEVICE_BYTES ? device : 0);
-        uint64_t own = counter_get(&account->limits[slot]),
-                 total = counter_get(&account->total->limits[slot]);
 
-        wire_put_u64_entry(writer, resource_names[resource], MIN(own, total));
+        wire_put_u64_entry(writer, resource_names[resource], account_limit(account, slot));
     }
 }
 
@@ -191,6 +195,62 @@ static bool peer_is_listed(const struct peer *peer, const struct peer *reader)
     return peer->first_queue && peer_may_see(reader, peer->label.uid);
 }
 
+static void put_digest_entry(struct wire_writer *writer, const char *key, const uint8_t digest[SHA256_BYTES])
+{
+    char hex[2 * SHA256_BYTES + 1];
+
+    for (size_t i = 0; i < SHA256_BYTES; i++)
+        snprintf(hex + 2 * i, 3, "%02x", digest[i]);
+    wire_put_string_entry(writer, key, hex);
+}
+
+static void put_model(struct wire_writer *writer, const struct prefix_model *model)
+{
+    const struct {
+        const char *name;
+        uint64_t value;
+    } numbers[] = {
+        {"uid", model->uid},
+        {"block_bytes", prefix_model_block_bytes(model)},
+        {"used_tokens", counter_get(&model->held_blocks) * PAGE_ROWS},
+        {"device_tokens", counter_get(&model->block_counts[TIER_DEVICE]) * PAGE_ROWS},
+        {"host_tokens", counter_get(&model->block_counts[TIER_HOST]) * PAGE_ROWS},
+        {"lookups", counter_get(&model->lookups)},
+        {"hits", counter_get(&model->hits)},
+        {"asked_tokens", counter_get(&model->asked_tokens)},
+        {"hit_device_tokens", counter_get(&model->hit_tokens[TIER_DEVICE])},
+        {"hit_host_tokens", counter_get(&model->hit_tokens[TIER_HOST])},
+    };
+
+    wire_put_map(writer, 4 + ARRAY_SIZE(numbers));
+    wire_put_string_entry(writer, "name", model->name);
+    wire_put_string_entry(writer, "device", model->pages.device->info.name);
+    put_digest_entry(writer, "digest", model->digest);
+    put_digest_entry(writer, "root", model->root.bytes);
+    for (size_t i = 0; i < ARRAY_SIZE(numbers); i++)
+        wire_put_u64_entry(writer, numbers[i].name, numbers[i].value);
+}
+
+/* A worker holds its lock only to link or unlink one model. */
+static void put_prefixes(struct wire_writer *writer, const struct peer *peer)
+{
+    const struct engine *engine = peer->server->engine;
+    size_t count = 0;
+
+    for (unsigned i = 0; i < engine->worker_count; i++) {
+        pthread_mutex_lock(&engine->workers[i]->prefixes.lock);
+        list_for_each (struct prefix_model, model, &engine->workers[i]->prefixes.models, cache_link)
+            count += peer_may_see(peer, model->uid);
+    }
+    wire_put_array(writer, count);
+    for (unsigned i = 0; i < engine->worker_count; i++) {
+        list_for_each (struct prefix_model, model, &engine->workers[i]->prefixes.models, cache_link)
+            if (peer_may_see(peer, model->uid))
+                put_model(writer, model);
+        pthread_mutex_unlock(&engine->workers[i]->prefixes.lock);
+    }
+}
+
 void report_status(struct wire_writer *writer, const struct peer *peer)
 {
     const struct server *server = peer->server;
@@ -201,7 +261,7 @@ void report_status(struct wire_writer *writer, const struct peer *peer)
     list_for_each (struct peer, other, &server->peers, link)
         clients += peer_is_listed(other, peer);
 
-    wire_put_map(writer, 6);
+    wire_put_map(writer, 7);
     wire_put_string_entry(writer, "release", ATTND_VERSION);
     wire_put_u64_entry(writer, "pid", (uint64_t)process_id());
     wire_put_u64_entry(writer, "uptime_ns", clock_ns() - server->started_ns);
@@ -218,6 +278,8 @@ void report_status(struct wire_writer *writer, const struct peer *peer)
     list_for_each (struct peer, other, &server->peers, link)
         if (peer_is_listed(other, peer))
             put_client(writer, other);
+    wire_put_string(writer, "prefixes");
+    put_prefixes(writer, peer);
 }
 
 static void put_events(struct wire_writer *writer, const struct peer *peer, const struct trace_event *events,

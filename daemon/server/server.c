@@ -201,6 +201,8 @@ void server_apply_policy(struct server *server)
     counter_set(&engine->cache_limits.host_bytes, cache[CACHE_HOST_BYTES]);
     counter_set(&engine->cache_limits.disk_bytes, cache[CACHE_DISK_BYTES]);
     counter_set(&engine->cache_limits.idle_ns, cache[CACHE_IDLE_NS]);
+    for (unsigned i = 0; i < engine->worker_count; i++)
+        mailbox_post_all(&engine->workers[i]->inbox, NULL); /* it may have prefixes to evict now */
     for (unsigned resource = 0; resource < RESOURCE_DEVICE_BYTES; resource++)
         counter_set(&engine->total.limits[resource], totals[resource]);
     for (unsigned i = 0; i < engine->worker_count; i++)

@@ -139,6 +139,13 @@ attnd_status verb_serve(struct call *call, const msgpack_object *map, attnd_erro
         [VERB_SEQUENCE_OPEN] = {.start = verb_sequence_open},
         [VERB_SEQUENCE_TRUNCATE] = {.start = verb_sequence_truncate},
         [VERB_SEQUENCE_LENGTH] = {.start = verb_sequence_length},
+        [VERB_SEQUENCE_MATCH] = {.start = verb_sequence_match},
+        [VERB_SEQUENCE_RESERVE] = {.start = verb_sequence_reserve},
+        [VERB_SEQUENCE_SEAL] = {.start = verb_sequence_seal},
+        [VERB_SEQUENCE_READ] = {.start = verb_sequence_read},
+        [VERB_SEQUENCE_WRITE] = {.start = verb_sequence_write},
+        [VERB_SLAB_OPEN] = {.start = verb_slab_open},
+        [VERB_CACHE_DROP] = {.start = verb_cache_drop},
     };
 
     if (call->peer->reports_only && !verbs[call->verb].is_unmetered)

@@ -36,7 +36,9 @@ attnd_status verb_buffer_share(struct call *call, attnd_error *error)
 
 static attnd_status run_allocate(struct task *task)
 {
-    return buffer_allocate(call_buffer(call_of(task)), &task->error);
+    const struct call *call = call_of(task);
+
+    return buffer_allocate(call_buffer(call), &call->worker->prefixes, &task->error);
 }
 
 attnd_status verb_buffer_new(struct call *call, attnd_error *error)

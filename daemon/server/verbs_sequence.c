@@ -1,28 +1,39 @@
 #include "daemon/server/verbs.h"
 
+#include <inttypes.h>
+
 #include "base/cleanup.h"
 #include "proto/op/error.h"
 #include "proto/op/expect.h"
 #include "proto/op/validate.h"
 
-static struct sequence *call_made_sequence(const struct call *call)
+struct sequence *call_made_sequence(const struct call *call)
 {
     return CONTAINER_OF(call->made, struct sequence, object);
 }
 
-static attnd_status call_make_sequence(struct call *call, struct queue *queue,
-                                       const struct sequence_shape *shape, attnd_error *error)
+attnd_status call_make_sequence(struct call *call, struct queue *queue, const struct sequence_shape *shape,
+                                bool is_mappable, attnd_error *error)
 {
     struct sequence *sequence;
 
-    TRY(sequence_new(&queue->object, queue->worker->device, shape, &sequence, error));
+    TRY(sequence_new(&queue->object, &queue->worker->prefixes, shape, is_mappable, &sequence, error));
     call_set_made(call, HANDLE_SEQUENCE, &sequence->object);
+
+    const struct page_layout *layout = &sequence->cache.layout;
     call->results.shape = *shape;
+    call->results.layout = (attnd_page_layout){
+        .bytes = layout->bytes,
+        .k_row = layout->k_row,
+        .v_row = layout->v_row,
+        .v_offset = layout->v_offset,
+        .k_scale_offset = layout->k_scale_offset,
+        .v_scale_offset = layout->v_scale_offset,
+    };
     return ATTND_OK;
 }
 
-/* The call then waits behind the appends to that sequence, and fails if one of them does. */
-static attnd_status call_get_sequence(struct call *call, attnd_error *error)
+attnd_status call_get_sequence(struct call *call, attnd_error *error)
 {
     struct object *object;
 
@@ -34,9 +45,10 @@ static attnd_status call_get_sequence(struct call *call, attnd_error *error)
     return ATTND_OK;
 }
 
-static attnd_status call_post_in_turn(struct call *call, struct queue *queue,
-                                      attnd_status (*run)(struct task *task))
+attnd_status call_post_in_turn(struct call *call, attnd_status (*run)(struct task *task))
 {
+    struct queue *queue = queue_of_sequence(call->sequence);
+
     return call_post(call, queue->worker, queue, run);
 }
 
@@ -46,7 +58,7 @@ attnd_status verb_sequence_new(struct call *call, attnd_error *error)
 
     TRY(sequence_shape_validate(&call->arguments.shape, error));
     TRY(call_get_queue(call, &queue, error));
-    return call_make_sequence(call, queue, &call->arguments.shape, error);
+    return call_make_sequence(call, queue, &call->arguments.shape, false, error);
 }
 
 static attnd_status run_fork(struct task *task)
@@ -59,8 +71,9 @@ static attnd_status run_fork(struct task *task)
 attnd_status verb_sequence_fork(struct call *call, attnd_error *error)
 {
     TRY(call_get_sequence(call, error));
-    TRY(call_make_sequence(call, queue_of_sequence(call->sequence), &call->sequence->wire.shape, error));
-    return call_post_in_turn(call, queue_of_sequence(call->sequence), run_fork);
+    TRY(call_make_sequence(call, queue_of_sequence(call->sequence), &call->sequence->wire.shape,
+                           call->sequence->cache.pages.is_mappable, error));
+    return call_post_in_turn(call, run_fork);
 }
 
 /* The fork gets a name instead of a handle. If its publisher was freed meanwhile, the name is over already.
@@ -92,21 +105,28 @@ attnd_status verb_sequence_open(struct call *call, attnd_error *error)
     if (!snapshot)
         return error_set(error, ATTND_NOT_FOUND, "name: this user has published no \"%s\"",
                          call->arguments.name);
-    if (snapshot->cache.device != queue->worker->device)
+    if (snapshot->cache.pages.device != queue->worker->device)
         return error_set(
             error, ATTND_INVALID, "queue: is on %s, but \"%s\" lies on %s; open it on a queue there",
-            queue->worker->device->info.name, call->arguments.name, snapshot->cache.device->info.name);
+            queue->worker->device->info.name, call->arguments.name, snapshot->cache.pages.device->info.name);
     call_hold(call, &snapshot->object);
     call->sequence = snapshot;
-    TRY(call_make_sequence(call, queue, &snapshot->wire.shape, error));
+    TRY(call_make_sequence(call, queue, &snapshot->wire.shape, snapshot->cache.pages.is_mappable, error));
     return call_post(call, queue->worker, NULL, run_fork);
 }
 
 static attnd_status run_truncate(struct task *task)
 {
     const struct call *call = call_of(task);
+    struct kv_cache *cache = &call->sequence->cache;
+    const int64_t length = call->arguments.length, first_kept = (int64_t)cache->first_page * PAGE_ROWS;
 
-    kv_cache_truncate(&call->sequence->cache, call->arguments.length);
+    if (length > 0 && first_kept > 0 && length <= first_kept)
+        return error_set(&task->error, ATTND_INVALID,
+                         "length: is %" PRId64
+                         ", but the sequence's window has kept only the tokens from %" PRId64 " on",
+                         length, first_kept);
+    kv_cache_truncate(cache, length);
     return ATTND_OK;
 }
 
@@ -114,7 +134,7 @@ attnd_status verb_sequence_truncate(struct call *call, attnd_error *error)
 {
     TRY(call_get_sequence(call, error));
     TRY(expect_range("length", call->arguments.length, 0, INT64_MAX, error));
-    return call_post_in_turn(call, queue_of_sequence(call->sequence), run_truncate);
+    return call_post_in_turn(call, run_truncate);
 }
 
 static attnd_status run_length(struct task *task)
@@ -129,5 +149,5 @@ attnd_status verb_sequence_length(struct call *call, attnd_error *error)
 {
     TRY(call_get_sequence(call, error));
     TRY(expect_range("layer", call->arguments.layer, 0, call->sequence->wire.shape.layers - 1, error));
-    return call_post_in_turn(call, queue_of_sequence(call->sequence), run_length);
+    return call_post_in_turn(call, run_length);
 }

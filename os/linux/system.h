@@ -9,6 +9,9 @@ typedef int os_socket;
 #define OS_SOCKET_DEFAULT_PLACE "attnd/attnd.sock under $XDG_RUNTIME_DIR or /run"
 #define OS_SOCKET_DEFAULT_MODE 0660
 
+/* Whether the daemon can hand its memory to a client. */
+#define OS_SHARES_BY_DESCRIPTOR 1
+
 #define OS_PATH_SEPARATORS "/"
 
 /* For the assembler: they enclose constant data, and keep a symbol inside its library. */

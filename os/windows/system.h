@@ -9,6 +9,8 @@ typedef struct pipe *os_socket;
 #define OS_SOCKET_DEFAULT_PLACE "this user's own pipe"
 #define OS_SOCKET_DEFAULT_MODE 0600
 
+#define OS_SHARES_BY_DESCRIPTOR 0
+
 #define OS_PATH_SEPARATORS "/\\:"
 
 /* A DLL exports only what its .def file lists, so nothing needs hiding. */

@@ -79,6 +79,38 @@ typedef struct attnd_buffer attnd_buffer;     /* memory that the daemon can reac
 typedef struct attnd_queue attnd_queue;       /* ops that take effect in order, on one device */
 typedef struct attnd_sequence attnd_sequence; /* a KV cache that the daemon keeps on its device */
 
+/* A sequence's memory comes in pages, each of this many tokens of one layer, and aligned to this many bytes.
+ */
+#define ATTND_PAGE_TOKENS 64
+#define ATTND_PAGE_ALIGNMENT 256
+
+#define ATTND_DIGEST_BYTES 32
+
+/* A page is K [kv_heads][64][k_row], and at `v_offset` V [kv_heads][64][v_row]. With 8 bits, each also has
+ * fp32 scales [kv_heads][64]. */
+typedef struct attnd_page_layout {
+    uint32_t size;
+    uint64_t bytes;
+    int64_t k_row, v_row; /* in elements; the rest is in bytes */
+    uint64_t v_offset;
+    uint64_t k_scale_offset, v_scale_offset; /* 0 if there are no scales */
+} attnd_page_layout;
+
+/* Where a page lies. This struct will never grow. */
+typedef struct attnd_page {
+    uint64_t slab; /* its id; 0: there is no page, since it lay behind the window */
+    uint64_t offset;
+} attnd_page;
+
+/* One allocation of the daemon's, which holds pages. libattnd makes and owns the struct. */
+typedef struct attnd_slab {
+    uint32_t size;
+    int fd;      /* as HIP or CUDA exported it, or on the CPU a memfd */
+    uint64_t id; /* below 2^63, and no other slab's or daemon's. The slab's last 8 bytes hold it */
+    uint64_t bytes;
+    void *data; /* on the CPU, its mapping in this process; else NULL */
+} attnd_slab;
+
 #define ATTND_MAX_RANK 8
 
 /* A strided view of memory. Element (0, ..., 0) lies `offset` bytes into `buffer`. A tensor with no buffer

@@ -31,8 +31,17 @@ enum verb {
     VERB_SEQUENCE_OPEN,
     VERB_SEQUENCE_TRUNCATE,
     VERB_SEQUENCE_LENGTH,
+    VERB_SEQUENCE_MATCH,
+    VERB_SEQUENCE_RESERVE,
+    VERB_SEQUENCE_SEAL,
+    VERB_SEQUENCE_READ,
+    VERB_SEQUENCE_WRITE,
+    VERB_SLAB_OPEN,
+    VERB_CACHE_DROP,
     VERB_COUNT,
 };
+
+_Static_assert(VERB_COUNT <= 32, "a set of verbs has 32 bits");
 
 #define VERB_BIT(name) (1U << VERB_##name)
 
@@ -80,6 +89,11 @@ struct arguments {
     int64_t length;
     uint32_t layer;
 
+    bool has_digest;
+    uint8_t digest[ATTND_DIGEST_BYTES];
+    int64_t window, first, count;
+    uint64_t offset, slab;
+
     enum verb verb; /* of the op in `op` */
     const struct msgpack_object *op;
 };
@@ -95,7 +109,9 @@ struct results {
     uint32_t device; /* an index into hello's devices */
     uint64_t bytes;
     struct sequence_shape shape;
+    attnd_page_layout layout;
     int64_t length;
+    int fd; /* that came with slab_open's reply, or -1 */
     uint32_t batch;
     uint64_t queued_ns, device_ns;
 };

@@ -22,6 +22,7 @@ enum handle_kind {
     HANDLE_QUEUE,
     HANDLE_SEQUENCE,
     HANDLE_PREPARED,
+    HANDLE_SLAB,
 };
 
 /* How the daemon turns an op's handles into a connection's objects. */

@@ -2,45 +2,18 @@
  */
 #pragma once
 
-#include <check.h>
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "client/attnd.h"
 #include "os/clock.h"
+#include "tests/support/expect.h"
 
 #define ARGUMENTS(...) ((const char *const[]){__VA_ARGS__, NULL})
-
-/* For a call that takes `&error`, which this declares. */
-#define ASSERT_OK(call)                                                     \
-    do {                                                                    \
-        attnd_error error = ATTND_ERROR_INIT;                               \
-        attnd_status got_ = (call);                                         \
-        if (got_ != ATTND_OK)                                               \
-            ck_abort_msg("%s: %s", attnd_status_name(got_), error.message); \
-    } while (0)
-
-/* Likewise for one that must fail, with a message that holds `text`. */
-#define ASSERT_FAILS(call, status, text)                                \
-    do {                                                                \
-        attnd_error error = ATTND_ERROR_INIT;                           \
-        attnd_status got_ = (call);                                     \
-        harness_expect(got_, &error, status, text, __FILE__, __LINE__); \
-    } while (0)
 
 /* For what the daemon does in its own time. The patience is only there to end a test that has failed. */
 #define ASSERT_EVENTUALLY(condition)                               \
     for (uint64_t start_ = clock_ns(); !(condition); usleep(2000)) \
     ck_assert_msg(clock_ns() - start_ < 60 * NS_PER_S, "it never came true that %s", #condition)
-
-void harness_expect(attnd_status got, const attnd_error *error, attnd_status status, const char *text,
-                    const char *file, int line);
-
-/* Runs tests, each in a process of its own, and returns main()'s result. The list ends with NULL. */
-int harness_run(const char *name, const TTest *const tests[]);
-
-/* The same for tests that were added to a case, as loop tests must be. */
-int harness_run_case(const char *name, TCase *tests);
 
 struct daemon {
     pid_t pid;

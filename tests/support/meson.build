@@ -1,5 +1,5 @@
 support_dependencies = [check, jansson, libattnd, proto, reference, threads]
 support = declare_dependency(
-  link_with: static_library('support', files('harness.c', 'json.c', 'raw.c', 'sample.c'), dependencies: support_dependencies),
+  link_with: static_library('support', files('expect.c', 'harness.c', 'json.c', 'raw.c', 'sample.c'), dependencies: support_dependencies),
   dependencies: support_dependencies,
 )

@@ -31,6 +31,13 @@ def test_the_op_matches_float64(daemon):
     assert b"Failures: 0, Errors: 0" in daemon.run(BUILD / "tests/op/test_op.exe", env=environment).stdout
 
 
+@pytest.mark.parametrize("options", [[], ["--cache-device-bytes=0"]])
+def test_prefixes_are_shared_by_copying(options):
+    with Daemon("--device=cpu", *options) as daemon:
+        result = daemon.run(BUILD / "tests/prefix/test_sequences.exe", env=with_dlls(daemon))
+        assert b"Failures: 0, Errors: 0" in result.stdout
+
+
 def test_the_pipe(daemon):
     daemon.run(BUILD / "tests/windows/test_pipe.exe", env=with_dlls(daemon))
 

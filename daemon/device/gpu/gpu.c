@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "base/cleanup.h"
+#include "daemon/device/gpu/copier.h"
 #include "daemon/device/gpu/mapping.h"
 #include "daemon/device/gpu/work.h"
 #include "proto/op/error.h"
@@ -27,6 +28,7 @@ struct gpu {
     struct device device;
     struct card card;
     struct pool pool;
+    struct copier copier;
     struct gpu_slot slots[SLOTS];
     unsigned in_flight;
 
@@ -59,6 +61,27 @@ static attnd_status gpu_allocate(struct device *device, uint64_t bytes, struct m
     return ATTND_OK;
 }
 
+static attnd_status gpu_allocate_exported(struct device *device, uint64_t bytes, struct memory **memory,
+                                          os_handle *fd, attnd_error *error)
+{
+    struct gpu *gpu = gpu_of(device);
+    struct mapping *mapping = NULL;
+    attnd_status status = mapping_export(&gpu->card, bytes, &mapping, fd, NULL);
+
+    if (status != ATTND_OK) {
+        pool_trim(&gpu->pool, 0);
+        TRY(mapping_export(&gpu->card, bytes, &mapping, fd, error));
+    }
+    status = copier_zero(&gpu->copier, mapping->card_address, bytes, error);
+    if (status == ATTND_OK) {
+        *memory = &mapping->memory;
+    } else {
+        os_close(fd);
+        mapping_free(&gpu->card, mapping);
+    }
+    return status;
+}
+
 static attnd_status gpu_pin(struct device *device, void *host, uint64_t bytes, struct memory **memory,
                             attnd_error *error)
 {
@@ -89,6 +112,11 @@ static void gpu_free(struct device *device, struct memory *memory)
         pool_give(&gpu->pool, CONTAINER_OF(memory, struct block, memory));
         return;
     }
+    /* Whoever evicted its pages is waiting for the room. */
+    if (memory->kind == MEMORY_EXPORTED) {
+        mapping_free(&gpu->card, mapping_of(memory));
+        return;
+    }
     list_append(&gpu->deferred, &mapping_of(memory)->link);
     gpu->deferred_count++;
     gpu->deferred_bytes += memory->bytes;
@@ -101,6 +129,12 @@ static void gpu_trim(struct device *device)
 {
     unmap_deferred(gpu_of(device));
     pool_trim(&gpu_of(device)->pool, 0);
+    copier_trim(&gpu_of(device)->copier);
+}
+
+static attnd_status gpu_copy(struct device *device, const struct byte_copies *copies, attnd_error *error)
+{
+    return copier_copy(&gpu_of(device)->copier, copies, error);
 }
 
 static attnd_status gpu_prepare(struct device *device, struct work *work, attnd_error *error)
@@ -146,6 +180,7 @@ static void gpu_close(struct device *device)
     for (unsigned i = 0; i < SLOTS; i++)
         slot_close(&gpu->slots[i]);
     unmap_deferred(gpu);
+    copier_trim(&gpu->copier);
     pool_close(&gpu->pool);
     card_close(&gpu->card);
     free(gpu);
@@ -153,10 +188,12 @@ static void gpu_close(struct device *device)
 
 static const struct device_ops gpu_ops = {
     .allocate = gpu_allocate,
+    .allocate_exported = gpu_allocate_exported,
     .pin = gpu_pin,
     .import = gpu_import,
     .free = gpu_free,
     .trim = gpu_trim,
+    .copy = gpu_copy,
     .prepare = gpu_prepare,
     .launch = gpu_launch,
     .reap = gpu_reap,
@@ -209,7 +246,7 @@ static attnd_status describe(const struct card *card, struct device_info *info, 
 }
 
 /* The card stays entered for as long as the thread lives. */
-static attnd_status start(struct gpu *gpu, attnd_error *error)
+static attnd_status start(struct gpu *gpu, const struct device_options *options, attnd_error *error)
 {
     const struct driver *driver = &gpu->card.driver;
     struct context previous;
@@ -217,6 +254,8 @@ static attnd_status start(struct gpu *gpu, attnd_error *error)
 
     TRY(card_enter(&gpu->card, &previous, error));
     TRY(describe(&gpu->card, &gpu->device.info, error));
+    if (!options->exports_nothing && shareable_can_be_made(&gpu->card))
+        gpu->device.info.export_granule = SHAREABLE_GRANULE;
     TRY(driver_check(driver, driver->get_priorities(&priorities[false], &priorities[true]), "rank streams",
                      error));
     /* HIP has a level below the usual one, at which other processes' kernels would starve ours. */
@@ -237,11 +276,12 @@ attnd_status gpu_device_open(enum device_backend backend, unsigned ordinal,
     if (!gpu)
         return error_no_memory(error);
     gpu->device.ops = &gpu_ops;
+    gpu->copier.pool = &gpu->pool;
     list_init(&gpu->deferred);
     TRY(card_open(&gpu->card, runtime_of(backend), library_of(backend, options), ordinal, options->portable,
                   error));
 
-    const attnd_status status = start(gpu, error);
+    const attnd_status status = start(gpu, options, error);
     *device = &TAKE(gpu)->device;
     if (status != ATTND_OK)
         gpu_close(TAKE(*device));

@@ -55,55 +55,22 @@ static attnd_status refuse_import(const struct driver *driver, int code, const c
                      driver->runtime->error_text(driver, code), advice);
 }
 
-static int map_range(const struct card *card, const struct mapping *mapping)
-{
-    const struct driver *driver = &card->driver;
-    const struct driver_access access = {DRIVER_LOCATION_DEVICE, card->context.ordinal,
-                                         DRIVER_ACCESS_READ_WRITE};
-    int code = driver->range_map(mapping->card_address, mapping->memory.bytes, 0, mapping->handle, 0);
-
-    if (code != DRIVER_OK)
-        return code;
-    code = driver->range_allow(mapping->card_address, mapping->memory.bytes, &access, 1);
-    if (code != DRIVER_OK)
-        driver->runtime->undo_map(driver, mapping->card_address, mapping->memory.bytes);
-    return code;
-}
-
-static int map_handle(const struct card *card, struct mapping *mapping)
-{
-    int code = card->driver.range_reserve(&mapping->card_address, mapping->memory.bytes, 0, 0, 0);
-
-    if (code != DRIVER_OK)
-        return code;
-    code = map_range(card, mapping);
-    if (code != DRIVER_OK)
-        card->driver.range_free(mapping->card_address, mapping->memory.bytes);
-    return code;
-}
-
 static attnd_status import_fd(const struct card *card, os_handle fd, struct mapping *mapping,
                               attnd_error *error)
 {
     const struct driver *driver = &card->driver;
-    int code = driver->handle_import ? driver->runtime->import_fd(driver, card->context.ordinal, fd,
-                                                                  mapping->memory.bytes, &mapping->handle)
-                                     : DRIVER_NOT_SUPPORTED;
+    int code = shareable_import(card, fd, mapping->memory.bytes, &mapping->shareable);
 
     if (code == DRIVER_NOT_SUPPORTED)
         return error_set(
             error, ATTND_UNSUPPORTED,
             "fd: this %s library, or the kernel's driver, is too old to import by fd; use an IPC handle",
             driver->runtime->title);
-    if (code == DRIVER_OK) {
-        code = map_handle(card, mapping);
-        if (code != DRIVER_OK)
-            driver->handle_release(mapping->handle);
-    }
     if (code != DRIVER_OK)
         return refuse_import(driver, code, "fd",
                              "it must be an allocation exported from this card, and bytes its whole size",
                              error);
+    mapping->card_address = mapping->shareable.address;
     return ATTND_OK;
 }
 
@@ -149,6 +116,26 @@ attnd_status mapping_import(const struct card *card, const struct import *import
     return ATTND_OK;
 }
 
+attnd_status mapping_export(const struct card *card, uint64_t bytes, struct mapping **exported, os_handle *fd,
+                            attnd_error *error)
+{
+    AUTO_FREE struct mapping *mapping = malloc(sizeof *mapping);
+    struct shareable shareable;
+
+    if (!mapping)
+        return error_no_memory(error);
+    TRY(driver_check(&card->driver, shareable_new(card, bytes, &shareable, fd),
+                     "allocate GPU memory for export", error));
+    *mapping = (struct mapping){
+        .memory = {MEMORY_EXPORTED, shareable.address, bytes},
+        .card_address = shareable.address,
+        .kind = MAPPING_FD,
+        .shareable = shareable,
+    };
+    *exported = TAKE(mapping);
+    return ATTND_OK;
+}
+
 void mapping_free(const struct card *card, struct mapping *mapping)
 {
     const struct driver *driver = &card->driver;
@@ -159,9 +146,7 @@ void mapping_free(const struct card *card, struct mapping *mapping)
         shm_unmap(mapping->alias, mapping->memory.bytes);
         break;
     case MAPPING_FD:
-        driver->range_unmap(mapping->card_address, mapping->memory.bytes);
-        driver->range_free(mapping->card_address, mapping->memory.bytes);
-        driver->handle_release(mapping->handle);
+        shareable_free(card, &mapping->shareable);
         break;
     case MAPPING_IPC:
         driver->ipc_close(mapping->card_address);

@@ -6,7 +6,7 @@
 
 #include "base/list.h"
 #include "daemon/device/device.h"
-#include "driver/card.h"
+#include "driver/shareable.h"
 
 struct mapping {
     struct memory memory; /* of pinned pages, `address` is the engine's mapping */
@@ -16,8 +16,8 @@ struct mapping {
         MAPPING_FD,
         MAPPING_IPC
     } kind;
-    void *alias;     /* MAPPING_PINNED: our own mapping of the pages */
-    uint64_t handle; /* MAPPING_FD */
+    void *alias;                /* MAPPING_PINNED: our own mapping of the pages */
+    struct shareable shareable; /* MAPPING_FD */
     struct list link;
 };
 
@@ -26,6 +26,11 @@ attnd_status mapping_pin(const struct card *card, void *host, uint64_t bytes, st
                          attnd_error *error);
 attnd_status mapping_import(const struct card *card, const struct import *import, struct mapping **imported,
                             attnd_error *error);
+
+/* The other way round: new memory that clients can map. It is not zeroed. */
+attnd_status mapping_export(const struct card *card, uint64_t bytes, struct mapping **exported, os_handle *fd,
+                            attnd_error *error);
+
 void mapping_free(const struct card *card, struct mapping *mapping);
 
 static inline struct mapping *mapping_of(struct memory *memory)

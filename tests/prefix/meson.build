@@ -1,0 +1,43 @@
+# The prefix cache, with a toy model.
+toy_dependencies = [check, libattnd, libm]
+toy = declare_dependency(
+  link_with: static_library('toy', files('../support/expect.c', 'toy.c'), dependencies: toy_dependencies),
+  dependencies: toy_dependencies,
+)
+prefix_sequences = executable('test_sequences', 'test_sequences.c', dependencies: toy)
+if is_windows
+  subdir_done()
+endif
+
+prefix_settings = {'env': daemon_environment, 'depends': daemon_depends, 'timeout': 600}
+prefix_tiers = executable('test_tiers', 'test_tiers.c', dependencies: [toy, support])
+test('prefix-tiers', prefix_tiers, suite: 'daemon', kwargs: prefix_settings)
+test('prefix-users', prefix_tiers, args: 'users', suite: 'daemon', kwargs: prefix_settings)
+test(
+  'prefix-mapping',
+  executable('test_mapping', 'test_mapping.c', dependencies: [toy, support]),
+  suite: 'daemon',
+  kwargs: prefix_settings,
+)
+
+# Nothing here depends on the chip, so one stand-in is enough.
+prefix_devices = ['cpu', 'hip', 'cuda'] + (standin_targets.length() > 0 ? ['standin-' + standin_targets[0]] : [])
+prefix_direct = executable('test_direct', 'test_direct.c', dependencies: [toy, card, libattnd_direct])
+foreach device : prefix_devices
+  commands = {
+    'sequences': [prefix_sequences],
+    'through-host': ['--cache-device-bytes=0', '--export=no', '--', prefix_sequences],
+  }
+  if device != 'cpu'
+    commands += {'direct': [prefix_direct]}
+  endif
+  foreach name, command : commands
+    test(
+      'prefix-@0@-@1@'.format(name, device),
+      with_daemon,
+      args: [device] + command,
+      suite: ['daemon', device],
+      kwargs: prefix_settings,
+    )
+  endforeach
+endforeach
