@@ -1,4 +1,4 @@
-/* How much each tier of the prefix cache may hold. The main thread sets the limits, and any thread may read
+/* How much the prefix cache may hold in memory. The main thread sets the limits, and any thread may read
  * them. UINT64_MAX is no limit. */
 #pragma once
 
@@ -7,6 +7,5 @@
 struct cache_limits {
     counter device_bytes; /* one user's unused prefixes on one device */
     counter host_bytes;   /* one user's prefixes in host memory */
-    counter disk_bytes;   /* everyone's, on disk */
     counter idle_ns;      /* after this long without a use, a prefix leaves the device */
 };

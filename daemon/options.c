@@ -38,7 +38,8 @@ static const char help[] =
     "A --user- value of the form NAME=VALUE is for that user alone.\n"
     "\n"
     "The cache of prefixes. A limit may be unlimited:\n"
-    "  --cache-device-bytes N a user's unused prefixes on each device; default: what is free there\n"
+    "  --cache-dir PATH       keep them on disk too; default: no, since they reveal their prompts\n"
+    "  --cache-device-bytes N a user's unused prefixes on each device; default: a quarter of it\n"
     "  --cache-host-bytes N   a user's prefixes in host memory; default: an eighth of it\n"
     "  --cache-disk-bytes N   everyone's prefixes on disk; default 16G\n"
     "  --cache-idle-seconds N a prefix that is unused for this long leaves the device; default 600\n"
@@ -96,7 +97,7 @@ static attnd_status options_set(struct options *options, const char *flag, const
         return policy_set(&options->flagged, "total", flag + strlen("total-"), value, error);
     if (starts_with(flag, "user-"))
         return set_for_user(&options->flagged, flag + strlen("user-"), value, error);
-    if (starts_with(flag, "cache-"))
+    if (starts_with(flag, "cache-") && strcmp(flag, "cache-dir") != 0)
         return policy_set(&options->flagged, "cache", flag + strlen("cache-"), value, error);
     if (strcmp(flag, "socket-mode") == 0)
         return parse_whole(flag, value, 8, 0777, &options->socket_mode, error);
@@ -111,6 +112,8 @@ static attnd_status options_set(struct options *options, const char *flag, const
 
     if (strcmp(flag, "socket") == 0) {
         options->socket = value;
+    } else if (strcmp(flag, "cache-dir") == 0) {
+        options->cache_dir = value;
     } else if (strcmp(flag, "config") == 0) {
         options->config = value;
     } else if (strcmp(flag, "hip-library") == 0) {

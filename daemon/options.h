@@ -12,6 +12,7 @@ struct options {
     struct device_options device;
     uint64_t hang_timeout_ns, stop_timeout_ns;
     uint64_t idle_timeout_ns; /* 0: never */
+    const char *cache_dir;    /* NULL: there is no disk tier */
     const char *config;       /* NULL: the service manager's, if there is one */
     struct policy flagged;    /* only what flags set */
 };

@@ -88,6 +88,21 @@ static attnd_status service_listen(struct service *service, attnd_error *error)
                          error);
 }
 
+static attnd_status service_open_disk(struct service *service, attnd_error *error)
+{
+    const uint64_t limit = service->policy.cache.values[CACHE_DISK_BYTES];
+
+    if (!service->options.cache_dir)
+        return ATTND_OK;
+    service->engine.save_ns = service->options.stop_timeout_ns;
+
+    attnd_status status = disk_open(service->options.cache_dir, limit, &service->engine.disk, error);
+    if (status != ATTND_QUOTA)
+        return status;
+    log_line(LOG_WARNING, "%s; prefixes stay in memory", error->message);
+    return ATTND_OK;
+}
+
 static attnd_status service_start(struct service *service, attnd_error *error)
 {
     const struct options *options = &service->options;
@@ -99,6 +114,7 @@ static attnd_status service_start(struct service *service, attnd_error *error)
         thread_confine_near(pthread_self(), options->devices[0]);
     gpu_device_tune_environment();
     TRY(engine_init(&service->engine, options->hang_timeout_ns, error));
+    TRY(service_open_disk(service, error));
     for (unsigned i = 0; i < options->device_count; i++)
         TRY(devices_add(&service->engine, options->devices[i], &options->device, error));
 

@@ -26,8 +26,8 @@ LAYERS = {
     "daemon/log.": ["os/"],
     "daemon/disk/": ["os/"],
     "daemon/device/": ["driver/"],
-    "daemon/kv/": ["daemon/device/", "daemon/account.", "daemon/cache_limits.h"],
-    "daemon/engine/": ["daemon/disk/", "daemon/kv/", "proto/wire/", "reference/"],
+    "daemon/kv/": ["daemon/device/", "daemon/disk/", "daemon/account.", "daemon/cache_limits.h"],
+    "daemon/engine/": ["daemon/kv/", "proto/wire/", "reference/"],
     "daemon/server/": ["daemon/engine/", "daemon/log."],
     "daemon/": ["daemon/server/"],
 }

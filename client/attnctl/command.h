@@ -14,5 +14,5 @@ struct command {
     attnd_status (*run)(int argc, char **argv, attnd_error *error);
 };
 
-extern const struct command submit_command, bench_command, status_command, top_command, metrics_command,
-    trace_command, doctor_command;
+extern const struct command submit_command, bench_command, status_command, top_command, cache_command,
+    metrics_command, trace_command, doctor_command;

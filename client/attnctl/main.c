@@ -9,8 +9,8 @@
 #include "proto/op/error.h"
 
 static const struct command *const commands[] = {
-    &submit_command,  &bench_command, &status_command, &top_command,
-    &metrics_command, &trace_command, &doctor_command,
+    &submit_command, &bench_command,   &status_command, &top_command,
+    &cache_command,  &metrics_command, &trace_command,  &doctor_command,
 };
 
 static void print_usage(FILE *stream)

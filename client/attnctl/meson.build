@@ -23,6 +23,7 @@ attnctl = executable(
   'attnctl',
   files(
     'bench.c',
+    'cache.c',
     'doctor.c',
     'doctor/check.c',
     'doctor/environment.c',
@@ -32,6 +33,7 @@ attnctl = executable(
     'measure.c',
     'metadata.c',
     'metrics.c',
+    'prefixes.c',
     'progress.c',
     'report.c',
     'samples.c',

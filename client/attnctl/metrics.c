@@ -23,6 +23,9 @@ static const struct source models = {"devices", {{"device", "name"}, {"model", "
 static const struct source users = {"users", {{"uid", "uid"}}};
 static const struct source clients = {
     "clients", {{"client", "client"}, {"name", "name"}, {"pid", "pid"}, {"uid", "uid"}}};
+static const struct source prefixes = {
+    "prefixes", {{"uid", "uid"}, {"device", "device"}, {"name", "name"}, {"root", "root"}}};
+static const struct source stored = {"stored_prefixes", {{"uid", "uid"}, {"name", "name"}, {"root", "root"}}};
 
 /* A name that ends in _total is a counter. A field that ends in _ns is given in seconds, and one with a dot
  * lies in an inner map. */
@@ -51,6 +54,24 @@ static const struct metric {
     {&clients, "client_device_bytes", "device_bytes", "Device memory held"},
     {&clients, "client_cache_bytes", "cache_bytes", "KV cache pages held, shared ones included"},
     {&clients, "client_host_bytes", "host_bytes", "Host memory shared with the daemon"},
+    {&prefixes, "prefix_used_tokens", "used_tokens", "Cached tokens that sequences hold"},
+    {&prefixes, "prefix_device_tokens", "device_tokens", "Cached tokens on the device, held ones included"},
+    {&prefixes, "prefix_host_tokens", "host_tokens", "Cached tokens in host memory"},
+    {&stored, "prefix_disk_tokens", "disk_tokens", "Cached tokens on disk"},
+    {&prefixes, "prefix_lookups_total", "lookups", "Prompts that were looked up"},
+    {&prefixes, "prefix_hits_total", "hits", "Lookups that found a prefix"},
+    {&prefixes, "prefix_asked_tokens_total", "asked_tokens", "Tokens that were looked up"},
+    {&prefixes, "prefix_device_hit_tokens_total", "hit_device_tokens",
+     "Tokens that were found on the device"},
+    {&prefixes, "prefix_host_hit_tokens_total", "hit_host_tokens", "Tokens that were found in host memory"},
+    {&prefixes, "prefix_disk_hit_tokens_total", "hit_disk_tokens", "Tokens that were found on disk"},
+};
+
+/* Of the report's "disk". */
+static const struct metric disk_metrics[] = {
+    {NULL, "disk_used_bytes", "used_bytes", "What the prefixes on disk take"},
+    {NULL, "disk_limit_bytes", "limit_bytes", "What they may take"},
+    {NULL, "disk_failures_total", "failures", "Reads and writes that failed, damaged files included"},
 };
 
 static const struct argp flags = {
@@ -120,6 +141,19 @@ static void print_heading(const char *name, const char *type, const char *help)
     printf("# HELP attnd_%s %s.\n# TYPE attnd_%s %s\n", name, help, name, type);
 }
 
+static void print_metric_heading(const struct metric *metric)
+{
+    print_heading(metric->name, ends_with(metric->name, "_total") ? "counter" : "gauge", metric->help);
+}
+
+static void print_disk(const json_t *disk)
+{
+    for (size_t i = 0; disk && i < ARRAY_SIZE(disk_metrics); i++) {
+        print_metric_heading(&disk_metrics[i]);
+        printf("attnd_%s %" PRIu64 "\n", disk_metrics[i].name, report_count(disk, disk_metrics[i].field));
+    }
+}
+
 static void print_latency(const json_t *device)
 {
     const json_t *bounds = json_object_get(device, "latency_bounds_ns");
@@ -150,12 +184,13 @@ static attnd_status metrics_run(int argc, char **argv, attnd_error *error)
     print_heading("uptime_seconds", "gauge", "Time since the daemon started");
     printf("attnd_uptime_seconds %.3f\n", (double)report_count(report, "uptime_ns") / NS_PER_S);
     for (const struct metric *metric = metrics; metric < metrics + ARRAY_SIZE(metrics); metric++) {
-        print_heading(metric->name, ends_with(metric->name, "_total") ? "counter" : "gauge", metric->help);
+        print_metric_heading(metric);
         report_for_each (item, report, metric->source->list) {
             print_series(metric->name, metric->source, item);
             print_value(item, metric->field);
         }
     }
+    print_disk(json_object_get(report, "disk"));
     print_heading("request_duration_seconds", "histogram", "Time from an op's arrival to its result");
     report_for_each (device, report, "devices")
         print_latency(device);

@@ -4,7 +4,7 @@
 #include "base/cleanup.h"
 #include "base/macros.h"
 #include "client/attnctl/flags.h"
-#include "client/attnctl/report.h"
+#include "client/attnctl/prefixes.h"
 #include "client/attnctl/terminal.h"
 #include "client/attnctl/text.h"
 #include "os/clock.h"
@@ -59,8 +59,8 @@ static const struct argp flags = {
         },
     .parser = parse_flag,
     .doc = "Shows, live, each client's share of the devices, its requests, their mean latency and its "
-           "memory. An "
-           "ordinary user sees only their own clients. Ctrl-C ends it.\v"
+           "memory, and each model's cached tokens and hit rates. An "
+           "ordinary user sees only their own. Ctrl-C ends it.\v"
            "Examples:\n"
            "  attnctl top\n"
            "  attnctl top --interval 10 --count 6 > minute.txt",
@@ -123,8 +123,8 @@ static void print_client(const struct change *client)
            text_escape(report_string(client->now, "name")).string);
 }
 
-/* How many clients fit on the screen below `used` lines. */
-static size_t room_for_clients(size_t used)
+/* How many more lines fit on the screen below `used` ones. */
+static size_t room_below(size_t used)
 {
     const size_t rows = terminal_rows();
 
@@ -151,8 +151,9 @@ static attnd_status print_frame(const json_t *now, const json_t *before, attnd_e
         print_device(&change);
         lines++;
     }
+    lines += prefixes_print(now, before, room_below(lines) / 2);
     puts("\n     PID    UID DEVICE%    REQ/S  LATENCY QUEUED    DEVICE     CACHE    SHARED  NAME");
-    count = MIN(count, room_for_clients(lines));
+    count = MIN(count, room_below(lines));
     for (size_t i = 0; i < count; i++)
         print_client(&clients[i]);
     return fflush(stdout) == 0 ? ATTND_OK : error_from_errno(error, "cannot write the output");

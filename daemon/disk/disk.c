@@ -1,11 +1,15 @@
 #include "daemon/disk/disk.h"
 
 #include <errno.h>
+#include <stdatomic.h>
 #include <string.h>
 
 #include "daemon/disk/store.h"
+#include "os/clock.h"
 #include "os/thread.h"
 #include "proto/op/error.h"
+
+#define STALL_NS (5 * NS_PER_S)
 
 struct disk {
     struct store store; /* the thread's */
@@ -16,20 +20,29 @@ struct disk {
     struct list jobs;
     bool must_trim, is_closing;
     struct disk_report report;
-    bool is_failing;     /* no save has succeeded since the last failure */
-    attnd_error failure; /* until it is taken */
+    bool is_failing;            /* no save has succeeded since the last failure */
+    attnd_error failure;        /* until it is taken */
+    _Atomic uint64_t stalls_at; /* may be read without the lock */
 };
+
+/* Needs the lock. */
+static void disk_add_pending(struct disk *disk)
+{
+    if (disk->report.pending++ == 0)
+        atomic_store(&disk->stalls_at, clock_ns() + STALL_NS);
+    pthread_cond_signal(&disk->changed);
+}
 
 static attnd_status disk_find(struct store *store, struct disk_job *job, attnd_error *error)
 {
     struct entry_id id = job->entry.id;
 
     for (size_t i = 0; i < job->count; i++) {
-        memcpy(id.key, job->keys[i], sizeof id.key);
+        memcpy(id.key, job->keys + i * sizeof id.key, sizeof id.key);
         job->is_stored[i] = store_has(store, &id);
     }
     for (size_t i = 0; i < job->count; i++) {
-        memcpy(id.key, job->keys[i], sizeof id.key);
+        memcpy(id.key, job->keys + i * sizeof id.key, sizeof id.key);
         if (job->is_stored[i] && (i + 1 == job->count || !job->is_stored[i + 1]))
             TRY(store_touch(store, &id, error));
     }
@@ -80,7 +93,7 @@ static void disk_note_outcome(struct disk *disk, bool has_saved, const attnd_err
     } else if (has_saved) {
         disk->is_failing = false;
     }
-    disk->report.pending--;
+    atomic_store(&disk->stalls_at, --disk->report.pending > 0 ? clock_ns() + STALL_NS : CLOCK_NEVER);
     pthread_mutex_unlock(&disk->lock);
 }
 
@@ -195,8 +208,7 @@ void disk_submit(struct disk *disk, struct disk_job *job)
 {
     pthread_mutex_lock(&disk->lock);
     list_append(&disk->jobs, &job->link);
-    disk->report.pending++;
-    pthread_cond_signal(&disk->changed);
+    disk_add_pending(disk);
     pthread_mutex_unlock(&disk->lock);
 }
 
@@ -204,10 +216,15 @@ void disk_set_limit(struct disk *disk, uint64_t limit)
 {
     pthread_mutex_lock(&disk->lock);
     disk->report.limit_bytes = limit;
-    disk->report.pending += !disk->must_trim;
+    if (!disk->must_trim)
+        disk_add_pending(disk);
     disk->must_trim = true;
-    pthread_cond_signal(&disk->changed);
     pthread_mutex_unlock(&disk->lock);
+}
+
+uint64_t disk_stalls_at(struct disk *disk)
+{
+    return atomic_load(&disk->stalls_at);
 }
 
 void disk_report(struct disk *disk, struct disk_report *report)
@@ -215,14 +232,11 @@ void disk_report(struct disk *disk, struct disk_report *report)
     pthread_mutex_lock(&disk->lock);
     *report = disk->report;
     report->models = calloc(report->model_count + 1, sizeof *report->models);
-    for (size_t i = 0; i < disk->report.model_count; i++) {
-        report->used_bytes += disk->report.models[i].bytes;
-        if (report->models)
-            report->models[i] = disk->report.models[i];
-    }
-    pthread_mutex_unlock(&disk->lock);
     if (!report->models)
         report->model_count = 0;
+    for (size_t i = 0; i < report->model_count; i++)
+        report->models[i] = disk->report.models[i];
+    pthread_mutex_unlock(&disk->lock);
 }
 
 bool disk_take_failure(struct disk *disk, attnd_error *failure)

@@ -24,7 +24,7 @@ struct disk_job {
     bool needs_parent; /* a save is refused unless the parent is stored */
     bool any_digest;   /* of a drop */
 
-    const uint8_t (*keys)[ENTRY_KEY_BYTES];
+    const uint8_t *keys; /* end to end */
     bool *is_stored;
     size_t count;
 
@@ -41,9 +41,13 @@ void disk_close(struct disk *disk);
 void disk_submit(struct disk *disk, struct disk_job *job);
 void disk_set_limit(struct disk *disk, uint64_t limit);
 
+/* The time, by clock_ns(), from which nobody should wait for it, unless it finishes a job first. CLOCK_NEVER
+ * while it has none. */
+uint64_t disk_stalls_at(struct disk *disk);
+
 /* As of the last job that was done. */
 struct disk_report {
-    uint64_t limit_bytes, used_bytes;
+    uint64_t limit_bytes;
     uint64_t pending;  /* jobs that are not done */
     uint64_t failures; /* of reads and writes, damaged files included */
     struct stored_model *models;

@@ -27,6 +27,12 @@ void disk_set_limit(struct disk *disk, uint64_t limit)
     abort();
 }
 
+uint64_t disk_stalls_at(struct disk *disk)
+{
+    (void)disk;
+    abort();
+}
+
 void disk_report(struct disk *disk, struct disk_report *report)
 {
     (void)disk, (void)report;

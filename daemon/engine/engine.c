@@ -41,6 +41,7 @@ void engine_stop(struct engine *engine)
     atomic_store(&engine->is_stopping, true);
     for (unsigned i = 0; i < engine->worker_count; i++)
         worker_free(engine->workers[i]);
+    disk_close(TAKE(engine->disk));
     mailbox_post_all(&engine->cleanup, NULL);
     pthread_join(engine->cleanup_thread, NULL);
 }
@@ -57,8 +58,15 @@ attnd_status engine_add_device(struct engine *engine, enum device_backend backen
                                const struct device_options *options, attnd_error *error)
 {
     const unsigned index = engine->worker_count;
-    const struct worker_setup setup = {
-        backend, ordinal, options, index, &engine->finished, engine->hang_ns, &engine->cache_limits};
+    const struct worker_setup setup = {backend,
+                                       ordinal,
+                                       options,
+                                       index,
+                                       &engine->finished,
+                                       engine->hang_ns,
+                                       &engine->cache_limits,
+                                       engine->disk,
+                                       engine->save_ns};
 
     if (index == LIMIT_DEVICES)
         return error_set(error, ATTND_UNSUPPORTED, "one daemon serves at most %d devices", LIMIT_DEVICES);

@@ -114,7 +114,7 @@ static void queue_advance(struct queue *queue)
             return;
         if (!task_should_end(task, worker->now)) {
             if (!op && task->run(task) == ATTND_PENDING) {
-                list_append(&worker->stepping, &queue->step_link);
+                list_append(task->waits_for_disk ? &worker->waiting : &worker->stepping, &queue->step_link);
                 return;
             }
             if (op && op_task_advance(op)) {

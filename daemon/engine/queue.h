@@ -18,7 +18,7 @@ struct queue {
     /* The worker's. */
     struct list tasks;
     struct list link;      /* in the worker's queues, while it has tasks */
-    struct list step_link; /* in the worker's stepping */
+    struct list step_link; /* in the worker's stepping or waiting */
     struct scheduler_entry entry;
 };
 

@@ -22,7 +22,8 @@ struct task {
      * if it is not given up first. Otherwise it means that it will call worker_finish() later. */
     attnd_status (*run)(struct task *task);
     void (*finish)(struct task *task);
-    void *context; /* for `finish` */
+    void *context;       /* for `finish` */
+    bool waits_for_disk; /* its next step is of no use until the disk tier has moved on */
 
     /* If an append to one of these sequences fails ahead of it, so does the task. */
     struct sequence_use *uses;

@@ -216,10 +216,32 @@ static bool worker_evict(struct worker *worker)
     if (worker_is_lost(worker))
         return false;
 
-    attnd_status status = tier_maintain(&worker->prefixes, worker->now, &worker->evict_at, &error);
+    attnd_status status = tier_maintain(&worker->prefixes, worker->now, &worker->wake_at, &error);
     if (status == ATTND_DEVICE)
         worker_note_error(worker, &error);
     return status != ATTND_OK;
+}
+
+static bool worker_serve_disk(struct worker *worker)
+{
+    attnd_error error;
+
+    if (!worker->prefixes.disk_tier || worker_is_lost(worker))
+        return false;
+
+    attnd_status status = disk_tier_step(&worker->disk_tier, &error);
+    if (status == ATTND_DEVICE)
+        worker_note_error(worker, &error);
+    if (list_is_empty(&worker->waiting))
+        return status != ATTND_OK;
+
+    const uint64_t stalls_at = disk_stalls_at(worker->disk_tier.disk);
+    if (status == ATTND_OK && worker->now < stalls_at) {
+        worker->wake_at = MIN(worker->wake_at, stalls_at);
+        return false;
+    }
+    list_splice(&worker->stepping, &worker->waiting);
+    return true;
 }
 
 static void worker_return_finished(struct worker *worker)
@@ -243,6 +265,7 @@ static bool worker_turn(struct worker *worker)
     busy |= worker_step(worker);
     worker_return_finished(worker);
     busy |= worker_evict(worker);
+    busy |= worker_serve_disk(worker);
     return (!worker_is_lost(worker) && worker_launch(worker)) || busy;
 }
 
@@ -277,12 +300,30 @@ static void worker_loop(struct worker *worker)
         } else if (worker->in_flight_count > 0) {
             worker_sleep(worker, worker->now + POLL_INTERVAL_NS);
         } else if (worker->now < trim_at) {
-            worker_sleep(worker, MIN(trim_at, worker->evict_at));
+            worker_sleep(worker, MIN(trim_at, worker->wake_at));
         } else {
             worker->device->ops->trim(worker->device);
             trim_at = CLOCK_NEVER;
         }
     }
+}
+
+static void worker_finish_saving(struct worker *worker)
+{
+    const uint64_t until_ns = clock_ns() + worker->save_ns;
+
+    while (!worker_is_lost(worker) && counter_get(&worker->prefixes.disk_work) > 0) {
+        if (clock_ns() >= until_ns)
+            disk_tier_skip_saves(&worker->disk_tier, NULL);
+        if (!worker_take_tasks(worker) && !worker_serve_disk(worker) &&
+            counter_get(&worker->prefixes.disk_work) > 0)
+            worker_sleep(worker, CLOCK_NEVER);
+    }
+}
+
+static void worker_wake(void *context)
+{
+    mailbox_post_all(&((struct worker *)context)->inbox, NULL);
 }
 
 /* Lives on the main thread's stack until `done` is posted. */
@@ -308,6 +349,7 @@ static attnd_status worker_open_device(struct worker *worker, const struct worke
     TRY(status);
     scheduler_init(&worker->scheduler, &worker->device->info);
     prefix_cache_init(&worker->prefixes, worker->device, setup->cache_limits);
+    disk_tier_init(&worker->disk_tier, setup->disk, &worker->prefixes, worker_wake, worker);
     return ATTND_OK;
 }
 
@@ -324,11 +366,13 @@ static void *worker_main(void *context)
         return NULL;
 
     worker_loop(worker);
+    worker_finish_saving(worker);
     if (worker_is_lost(worker)) {
         mailbox_post_all(worker->outbox, &worker->finished);
         return NULL;
     }
     prefix_cache_destroy(&worker->prefixes);
+    disk_tier_destroy(&worker->disk_tier);
     worker->device->ops->close(worker->device);
     return NULL;
 }
@@ -337,11 +381,13 @@ static void worker_init(struct worker *worker, const struct worker_setup *setup)
 {
     worker->outbox = setup->outbox;
     worker->hang_ns = setup->hang_ns;
+    worker->save_ns = setup->save_ns;
     worker->sweep_at = CLOCK_NEVER;
     mailbox_init(&worker->inbox);
     pthread_mutex_init(&worker->usage.trace.lock, NULL);
     list_init(&worker->queues);
     list_init(&worker->stepping);
+    list_init(&worker->waiting);
     list_init(&worker->lanes);
     list_init(&worker->finished);
     list_init(&worker->in_flight);

@@ -6,7 +6,7 @@
 #include "daemon/engine/scheduler.h"
 #include "daemon/engine/task.h"
 #include "daemon/engine/usage.h"
-#include "daemon/kv/prefix.h"
+#include "daemon/kv/disk_tier.h"
 
 /* A slice on the device, with the queues that wait for it. */
 struct dispatch {
@@ -29,6 +29,7 @@ struct worker {
     struct scheduler scheduler;
     struct list queues;          /* that have tasks */
     struct list stepping;        /* those whose first task waits for its next step */
+    struct list waiting;         /* those whose first task waits for the disk */
     struct list lanes;           /* prepared ops that it watches */
     struct list finished;        /* tasks to return, once it has stopped touching what they keep alive */
     struct list in_flight, free; /* of dispatches */
@@ -39,7 +40,9 @@ struct worker {
     atomic_bool has_cancellations;
 
     struct prefix_cache prefixes;
-    uint64_t evict_at; /* when an idle prefix next leaves the device */
+    uint64_t wake_at; /* when an idle prefix next leaves the device, or a wait for the disk ends */
+    struct disk_tier disk_tier;
+    uint64_t save_ns;
 
     counter awake_since; /* the start of this turn of the loop; 0 while it sleeps */
     atomic_bool is_lost;
@@ -56,12 +59,14 @@ struct worker_setup {
     struct mailbox *outbox; /* where finished tasks go */
     uint64_t hang_ns;       /* a slice or a driver call that takes longer has hung */
     const struct cache_limits *cache_limits;
+    struct disk *disk; /* may be NULL */
+    uint64_t save_ns;  /* how long it goes on saving prefixes when it is freed */
 };
 
 /* Returns once the device has passed its self-test, or has failed to start. */
 attnd_status worker_new(const struct worker_setup *setup, struct worker **worker, attnd_error *error);
 
-/* Closes the device. No task may be left. */
+/* Saves the prefixes that are not on disk yet, and closes the device. No task may be left. */
 void worker_free(struct worker *worker);
 
 void worker_post(struct worker *worker, struct task *task);

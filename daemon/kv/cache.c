@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "base/cleanup.h"
+#include "daemon/kv/disk_lookup.h"
 #include "daemon/kv/tier.h"
 #include "proto/op/error.h"
 
@@ -35,6 +36,7 @@ void kv_cache_init(struct kv_cache *cache, struct prefix_cache *prefixes, struct
 
 void kv_cache_clear(struct kv_cache *cache)
 {
+    disk_lookup_end(TAKE(cache->lookup));
     kv_cache_truncate(cache, 0);
     cache->replaced.outdated = cache->replaced.count;
     kv_cache_release_replaced(cache);

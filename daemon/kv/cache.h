@@ -44,9 +44,10 @@ struct kv_cache {
     struct prefix_model *model;
     struct prefix_block **blocks; /* that it holds, for its first pages */
     size_t block_count, block_capacity;
-    int64_t window;    /* 0: none */
-    size_t first_page; /* the pages and blocks before it lay behind the window, and are NULL */
-    int64_t reserved;  /* the client may write tokens up to here */
+    struct disk_lookup *lookup; /* during a match, in which a block that is still on disk is NULL */
+    int64_t window;             /* 0: none */
+    size_t first_page;          /* the pages and blocks before it lay behind the window, and are NULL */
+    int64_t reserved;           /* the client may write tokens up to here */
     bool has_given_table;
     struct replaced_pages replaced;
 };

@@ -7,8 +7,11 @@
 
 /* It starts as zeros. */
 struct kv_match {
+    bool is_hashed;
+    bool is_waiting;               /* the last step ended because the disk has yet to answer */
     bool is_found;                 /* the cache holds the blocks, and they are on their way to the device */
     size_t taken_from[TIER_COUNT]; /* how many of those that have arrived were in each tier */
+    size_t taken_from_disk;
 };
 
 /* The cache must have its model. ATTND_PENDING means that there is more to do at `until_ns`. If the device

@@ -4,6 +4,8 @@ kv_library = static_library(
     '../account.c',
     'binding.c',
     'cache.c',
+    'disk_lookup.c',
+    'disk_tier.c',
     'index_tables.c',
     'match.c',
     'page.c',
@@ -14,6 +16,6 @@ kv_library = static_library(
     'reservation.c',
     'tier.c',
   ),
-  dependencies: [devices, sha256],
+  dependencies: [devices, disk, sha256],
 )
-kv = declare_dependency(link_with: kv_library, dependencies: [devices, sha256])
+kv = declare_dependency(link_with: kv_library, dependencies: [devices, disk, sha256])

@@ -18,6 +18,7 @@ void prefix_cache_init(struct prefix_cache *cache, struct device *device, const 
     pthread_mutex_init(&cache->lock, NULL);
     list_init(&cache->indexes);
     list_init(&cache->models);
+    list_init(&cache->unsaved);
 }
 
 void prefix_cache_destroy(struct prefix_cache *cache)
@@ -114,6 +115,7 @@ static void model_drop(struct prefix_model *model)
 
     list_for_each_safe (struct prefix_block, block, &model->blocks, model_link)
         prefix_block_drop(block);
+    model->drops++;
     if (model->sequences > 0)
         return;
     pthread_mutex_lock(&cache->lock);
@@ -218,6 +220,7 @@ attnd_status prefix_block_new(struct prefix_model *model, const struct prefix_ke
     made->model = model;
     made->holders = 1;
     list_init(&made->idle_link);
+    list_init(&made->unsaved_link);
     list_append(&model->blocks, &made->model_link);
     index_link(index, made);
     index->block_count++;
@@ -294,24 +297,30 @@ void prefix_block_drop(struct prefix_block *block)
 {
     index_unlink(block->model->index, block);
     list_remove(&block->model_link);
+    prefix_block_set_unsaved(block, false);
     if (block->holders == 0) {
         block_leave_idle(block);
         block_free(block);
     }
 }
 
-void prefix_block_set_host(struct prefix_block *block, char *copy)
+static void block_take_copy(struct prefix_block *block, char *copy)
 {
     struct account *account = block->model->index->account;
     const uint64_t bytes = prefix_model_block_bytes(block->model);
 
-    if (block->holders == 0)
-        block_leave_idle(block);
-    block_free_pages(block);
     block->host = copy;
     charge_force(&block->host_bytes, account, RESOURCE_HOST_BYTES, bytes);
     atomic_fetch_add(&account->prefix_host_bytes, bytes);
     counter_add(&block->model->block_counts[TIER_HOST], 1);
+}
+
+void prefix_block_set_host(struct prefix_block *block, char *copy)
+{
+    if (block->holders == 0)
+        block_leave_idle(block);
+    block_free_pages(block);
+    block_take_copy(block, copy);
     if (block->holders == 0)
         block_enter_idle(block, true);
 }
@@ -320,4 +329,22 @@ void prefix_block_set_device(struct prefix_block *block)
 {
     block_free_copy(block);
     counter_add(&block->model->block_counts[TIER_DEVICE], 1);
+}
+
+void prefix_block_set_loaded(struct prefix_block *block, char *copy)
+{
+    counter_add(&block->model->block_counts[TIER_DEVICE], (uint64_t)-1);
+    block_take_copy(block, copy);
+}
+
+void prefix_block_set_unsaved(struct prefix_block *block, bool is_unsaved)
+{
+    struct prefix_cache *cache = block->model->index->cache;
+
+    if (!cache->disk_tier)
+        return;
+    counter_add(&cache->disk_work, (uint64_t)is_unsaved - !list_is_empty(&block->unsaved_link));
+    list_remove(&block->unsaved_link);
+    if (is_unsaved)
+        list_append(&cache->unsaved, &block->unsaved_link);
 }

@@ -26,6 +26,10 @@ struct prefix_cache {
     struct list indexes;
     pthread_mutex_t lock; /* over changes to `models` */
     struct list models;
+
+    struct disk_tier *disk_tier; /* NULL: there is none */
+    struct list unsaved;         /* blocks that it has yet to copy, each after its parent */
+    counter disk_work;           /* those blocks, and its jobs that are not finished */
 };
 
 struct prefix_index {
@@ -53,10 +57,11 @@ struct prefix_model {
     uint32_t layers;
 
     unsigned sequences;
+    uint64_t drops;
     struct list blocks;
 
     counter block_counts[TIER_COUNT], held_blocks;
-    counter lookups, hits, asked_tokens, hit_tokens[TIER_COUNT];
+    counter lookups, hits, asked_tokens, hit_tokens[TIER_COUNT], hit_disk_tokens;
 };
 
 struct prefix_block {
@@ -64,7 +69,7 @@ struct prefix_block {
     struct prefix_key key, parent;
     struct prefix_model *model;
     struct list model_link; /* unlinked once it has been dropped, and is only waiting for its holders */
-    struct list idle_link;
+    struct list idle_link, unsaved_link;
     uint64_t idle_since_ns;
     unsigned holders;
     bool was_hit;
@@ -119,3 +124,9 @@ void prefix_block_set_host(struct prefix_block *block, char *copy);
 
 /* Moves a held block to the device's tier. The caller has set its pages, with a reference to each. */
 void prefix_block_set_device(struct prefix_block *block);
+
+/* Gives a new block the copy that was read from disk, which is from malloc(). */
+void prefix_block_set_loaded(struct prefix_block *block, char *copy);
+
+/* Takes it out of the cache's `unsaved`, or puts it last there. Without a disk tier it does nothing. */
+void prefix_block_set_unsaved(struct prefix_block *block, bool is_unsaved);

@@ -136,6 +136,7 @@ static attnd_status seal_next_block(struct kv_cache *cache, const struct prompt 
         TRY(prefix_block_new(cache->model, key, page > 0 ? key - 1 : &cache->model->root, &block, error));
         for (uint32_t i = 0; i < cache->layer_count; i++)
             block->pages[i] = page_ref(cache->layers[i].pages[page]);
+        prefix_block_set_unsaved(block, true);
     }
     cache->blocks[cache->block_count++] = block;
     return ATTND_OK;

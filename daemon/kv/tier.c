@@ -13,6 +13,10 @@
 /* An allocation that the driver refuses is slow to try again, so this fraction of it is evicted at a time. */
 #define RETRY_DIVISOR 8
 
+/* An idle block that the disk has yet to save, and host memory has no room for, stays this long over a limit.
+ */
+#define SAVE_GRACE_NS (5 * NS_PER_S)
+
 static struct prefix_block *next_to_evict(const struct prefix_index *index, enum tier tier)
 {
     return list_first(&index->idle[tier], struct prefix_block, idle_link);
@@ -147,11 +151,12 @@ static uint64_t device_limit(const struct prefix_cache *cache)
 
 static uint64_t leaves_device_at(const struct prefix_index *index, const struct prefix_block *block)
 {
-    const uint64_t idle_ns = counter_get(&index->cache->limits->idle_ns);
+    const bool is_over_limit = index->idle_device_bytes > device_limit(index->cache);
+    uint64_t stay_ns = is_over_limit ? 0 : counter_get(&index->cache->limits->idle_ns);
 
-    if (index->idle_device_bytes > device_limit(index->cache))
-        return 0;
-    return block->idle_since_ns + MIN(idle_ns, CLOCK_NEVER - block->idle_since_ns);
+    if (!list_is_empty(&block->unsaved_link) && !host_has_room(index, prefix_model_block_bytes(block->model)))
+        stay_ns = MAX(stay_ns, SAVE_GRACE_NS);
+    return stay_ns == 0 ? 0 : block->idle_since_ns + MIN(stay_ns, CLOCK_NEVER - block->idle_since_ns);
 }
 
 attnd_status tier_maintain(struct prefix_cache *cache, uint64_t now, uint64_t *due_ns, attnd_error *error)

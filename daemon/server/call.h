@@ -39,6 +39,7 @@ struct call {
         struct kv_match match;
         struct page_transfer transfer;
         char *table;
+        struct tier_job drop;
     };
 
     /* Runs on the main thread after the task has succeeded. */

@@ -220,6 +220,7 @@ static void put_model(struct wire_writer *writer, const struct prefix_model *mod
         {"asked_tokens", counter_get(&model->asked_tokens)},
         {"hit_device_tokens", counter_get(&model->hit_tokens[TIER_DEVICE])},
         {"hit_host_tokens", counter_get(&model->hit_tokens[TIER_HOST])},
+        {"hit_disk_tokens", counter_get(&model->hit_disk_tokens)},
     };
 
     wire_put_map(writer, 4 + ARRAY_SIZE(numbers));
@@ -251,6 +252,47 @@ static void put_prefixes(struct wire_writer *writer, const struct peer *peer)
     }
 }
 
+static void put_stored_model(struct wire_writer *writer, const struct stored_model *model)
+{
+    wire_put_map(writer, 6);
+    wire_put_string_entry(writer, "name", model->name);
+    put_digest_entry(writer, "digest", model->digest);
+    put_digest_entry(writer, "root", model->root);
+    wire_put_u64_entry(writer, "uid", model->uid);
+    wire_put_u64_entry(writer, "disk_tokens", model->entries * PAGE_ROWS);
+    wire_put_u64_entry(writer, "disk_bytes", model->bytes);
+}
+
+/* Puts two entries. The workers' counts are read first, so that with nothing pending the rest is up to date.
+ */
+static void put_disk(struct wire_writer *writer, const struct peer *peer)
+{
+    const struct engine *engine = peer->server->engine;
+    uint64_t pending = 0, used_bytes = 0;
+    struct disk_report disk;
+    size_t count = 0;
+
+    for (unsigned i = 0; i < engine->worker_count; i++)
+        pending += counter_get(&engine->workers[i]->prefixes.disk_work);
+    disk_report(engine->disk, &disk);
+    for (size_t i = 0; i < disk.model_count; i++)
+        if (peer_may_see(peer, disk.models[i].uid))
+            disk.models[count++] = disk.models[i];
+    wire_put_string(writer, "stored_prefixes");
+    wire_put_array(writer, count);
+    for (size_t i = 0; i < count; i++) {
+        put_stored_model(writer, &disk.models[i]);
+        used_bytes += disk.models[i].bytes;
+    }
+    free(disk.models);
+    wire_put_string(writer, "disk");
+    wire_put_map(writer, 4);
+    wire_put_u64_entry(writer, "used_bytes", used_bytes);
+    wire_put_u64_entry(writer, "limit_bytes", disk.limit_bytes);
+    wire_put_u64_entry(writer, "pending", MAX(pending, disk.pending));
+    wire_put_u64_entry(writer, "failures", disk.failures);
+}
+
 void report_status(struct wire_writer *writer, const struct peer *peer)
 {
     const struct server *server = peer->server;
@@ -261,8 +303,9 @@ void report_status(struct wire_writer *writer, const struct peer *peer)
     list_for_each (struct peer, other, &server->peers, link)
         clients += peer_is_listed(other, peer);
 
-    wire_put_map(writer, 7);
+    wire_put_map(writer, server->engine->disk ? 10 : 8);
     wire_put_string_entry(writer, "release", ATTND_VERSION);
+    wire_put_u64_entry(writer, "uid", peer->label.uid);
     wire_put_u64_entry(writer, "pid", (uint64_t)process_id());
     wire_put_u64_entry(writer, "uptime_ns", clock_ns() - server->started_ns);
     wire_put_string(writer, "devices");
@@ -280,6 +323,8 @@ void report_status(struct wire_writer *writer, const struct peer *peer)
             put_client(writer, other);
     wire_put_string(writer, "prefixes");
     put_prefixes(writer, peer);
+    if (server->engine->disk)
+        put_disk(writer, peer);
 }
 
 static void put_events(struct wire_writer *writer, const struct peer *peer, const struct trace_event *events,

@@ -35,6 +35,8 @@ static void server_check_health(struct server *server)
 
     if (engine_check_health(server->engine, &error) != ATTND_OK)
         server_crash(server, &error);
+    if (server->engine->disk && disk_take_failure(server->engine->disk, &error))
+        log_line(LOG_WARNING, "%s", error.message);
 }
 
 static bool server_is_idle(const struct server *server)
@@ -199,8 +201,9 @@ void server_apply_policy(struct server *server)
 
     counter_set(&engine->cache_limits.device_bytes, cache[CACHE_DEVICE_BYTES]);
     counter_set(&engine->cache_limits.host_bytes, cache[CACHE_HOST_BYTES]);
-    counter_set(&engine->cache_limits.disk_bytes, cache[CACHE_DISK_BYTES]);
     counter_set(&engine->cache_limits.idle_ns, cache[CACHE_IDLE_NS]);
+    if (engine->disk)
+        disk_set_limit(engine->disk, cache[CACHE_DISK_BYTES]);
     for (unsigned i = 0; i < engine->worker_count; i++)
         mailbox_post_all(&engine->workers[i]->inbox, NULL); /* it may have prefixes to evict now */
     for (unsigned resource = 0; resource < RESOURCE_DEVICE_BYTES; resource++)

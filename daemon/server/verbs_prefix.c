@@ -66,9 +66,11 @@ static attnd_status run_match(struct task *task)
         TRY(prefix_model_get(cache->prefixes, &cache->pages, &arguments->shape, arguments->digest,
                              arguments->name, &cache->model, &task->error));
     cache->window = arguments->window;
-    TRY(kv_match_step(&call->match, cache, &call->prompt, step_end_ns(call), &task->error));
+
+    attnd_status status = kv_match_step(&call->match, cache, &call->prompt, step_end_ns(call), &task->error);
+    task->waits_for_disk = call->match.is_waiting;
     call->results.length = cache->layers[0].length;
-    return ATTND_OK;
+    return status;
 }
 
 attnd_status verb_sequence_match(struct call *call, attnd_error *error)
@@ -190,13 +192,30 @@ attnd_status verb_slab_open(struct call *call, attnd_error *error)
     return call_post_in_turn(call, run_slab_open);
 }
 
+static void finish_drop(struct tier_job *job)
+{
+    struct call *call = CONTAINER_OF(job, struct call, drop);
+
+    call->task.error = job->job.error;
+    worker_finish(call->worker, &call->task);
+}
+
+/* Each worker has the disk drop too, so that this follows its own saves and precedes its own loads. */
 static attnd_status run_drop(struct task *task)
 {
-    const struct call *call = call_of(task);
+    struct call *call = call_of(task);
+    const struct arguments *arguments = &call->arguments;
+    const struct account *account = call->peer->user->account;
+    struct prefix_cache *prefixes = &call->worker->prefixes;
 
-    prefix_cache_drop(&call->worker->prefixes, call->peer->user->account,
-                      call->arguments.has_digest ? call->arguments.digest : NULL);
-    return ATTND_OK;
+    prefix_cache_drop(prefixes, account, arguments->has_digest ? arguments->digest : NULL);
+    if (!prefixes->disk_tier)
+        return ATTND_OK;
+    call->drop.job = (struct disk_job){
+        .kind = DISK_DROP, .entry.id.uid = account->uid, .any_digest = !arguments->has_digest};
+    memcpy(call->drop.job.entry.id.digest, arguments->digest, sizeof arguments->digest);
+    disk_tier_submit(prefixes->disk_tier, &call->drop, finish_drop);
+    return ATTND_PENDING;
 }
 
 attnd_status verb_cache_drop(struct call *call, attnd_error *error)

@@ -64,7 +64,7 @@ def test_a_repaired_wheel_is_self_contained(tmp_path, alone):
     carried = {
         re.match(r"attnd.libs/lib([a-z]+)", name)[1] for name in names if name.startswith("attnd.libs/lib")
     }
-    assert carried - {"msgpackc", "msgpack"} == {"uv", "inih", "jansson"}
+    assert carried - {"msgpackc", "msgpack"} == {"uv", "inih", "jansson", "sodium", "sqlite", "xxhash"}
     check_installed(tmp_path, alone, wheel)
 
 

@@ -7,6 +7,7 @@
 #include <sys/wait.h>
 
 #include "base/macros.h"
+#include "tests/service/doom.h"
 #include "tests/service/scenario.h"
 #include "tests/service/supervisor.h"
 #include "tests/support/raw.h"
@@ -24,13 +25,6 @@ static struct {
     atomic_uint scenarios[WITNESSES], interruptions;
     atomic_bool may_leave;
 } *witnesses;
-
-static unsigned number_from(const char *variable, unsigned fallback)
-{
-    const char *text = getenv(variable);
-
-    return text ? (unsigned)strtoul(text, NULL, 10) : fallback;
-}
 
 static bool is_excusable(attnd_status status, enum way reached)
 {
@@ -64,7 +58,7 @@ static void witnesses_await_progress(void)
 
 static void start(bool expects_restarts)
 {
-    seed = number_from("ATTND_TEST_SEED", 1);
+    seed = doom_number("ATTND_TEST_SEED", 1);
     supervisor_start(&supervisor, NULL);
     witnesses = mmap(NULL, sizeof *witnesses, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     ck_assert_ptr_ne(witnesses, MAP_FAILED);
@@ -92,19 +86,6 @@ static void finish(void)
     supervisor_finish(&supervisor);
 }
 
-/* The time is spread over three orders of magnitude, so that some die while connecting and some deep in work.
- */
-static void doom_self(unsigned dice)
-{
-    struct sigevent death = {.sigev_notify = SIGEV_SIGNAL, .sigev_signo = SIGKILL};
-    uint64_t life_ns = (uint64_t)(dice % 1000 + 1000) * 16 << dice / 1000 % 11;
-    timer_t timer;
-
-    if (timer_create(CLOCK_MONOTONIC, &death, &timer) < 0 ||
-        timer_settime(timer, 0, &(struct itimerspec){.it_value = clock_timespec(life_ns)}, NULL) < 0)
-        _exit(EXIT_FAILURE);
-}
-
 /* Some leave requests in flight, whose replies they never collect. */
 static _Noreturn void victim(unsigned dice)
 {
@@ -129,7 +110,7 @@ static void bury(pid_t pid)
 
 START_TEST(clients_are_killed_beside_others)
 {
-    unsigned count = number_from("ATTND_TEST_VICTIMS", 300);
+    unsigned count = doom_number("ATTND_TEST_VICTIMS", 300);
     pid_t pids[VICTIMS_AT_ONCE] = {0};
 
     start(false);
@@ -150,7 +131,7 @@ END_TEST
 START_TEST(the_daemon_is_killed_under_load)
 {
     start(true);
-    for (unsigned kills = number_from("ATTND_TEST_KILLS", 12); kills > 0; kills--) {
+    for (unsigned kills = doom_number("ATTND_TEST_KILLS", 12); kills > 0; kills--) {
         usleep((useconds_t)(rand_r(&seed) % 5000));
         ck_assert_int_eq(kill(supervisor.daemon.pid, kills % 4 ? SIGKILL : SIGTERM), 0);
         ck_assert_int_eq(daemon_wait(&supervisor.daemon), kills % 4 ? 128 + SIGKILL : 0);
