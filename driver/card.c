@@ -127,9 +127,7 @@ static attnd_status load_kernel(struct card *card, const struct gpu_launch *laun
     return ATTND_OK;
 }
 
-/* Loading allocates, which would spoil a graph that the caller is capturing unless the thread says that it
- * means to. The mode is exchanged, so a second call puts the caller's back. */
-static void exchange_capture_mode(const struct card *card, int *mode)
+void card_exchange_capture_mode(const struct card *card, int *mode)
 {
     if (card->driver.exchange_capture_mode)
         card->driver.exchange_capture_mode(mode);
@@ -155,9 +153,9 @@ static attnd_status find_kernel(struct card *card, const struct gpu_launch *laun
     if (!kernel) {
         int mode = DRIVER_CAPTURE_RELAXED;
 
-        exchange_capture_mode(card, &mode);
+        card_exchange_capture_mode(card, &mode);
         attnd_status status = load_kernel(card, launch, bucket, error);
-        exchange_capture_mode(card, &mode);
+        card_exchange_capture_mode(card, &mode);
         TRY(status);
         kernel = *bucket;
     }

@@ -30,6 +30,10 @@ void card_close(struct card *card);
 attnd_status card_enter(const struct card *card, struct context *previous, attnd_error *error);
 void card_leave(const struct card *card, const struct context *previous);
 
+/* Loading, allocating or waiting would spoil a graph that the program is capturing, unless the thread's mode
+ * is DRIVER_CAPTURE_RELAXED. The mode is exchanged, so a second call puts the program's back. */
+void card_exchange_capture_mode(const struct card *card, int *mode);
+
 /* The driver's handle for a launch's kernel. The first use of a module loads it, which on NVIDIA may mean
  * compiling it. The card must have been entered. */
 attnd_status card_find_kernel(struct card *card, const struct gpu_launch *launch, void **function,

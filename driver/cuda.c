@@ -175,6 +175,7 @@ const struct runtime cuda_runtime = {
     .ipc_advice = "it must be of a live allocation on this card",
     .symbols = symbols,
     .oldest_version = CUDA_RELEASE(11, 7), /* the first that reads the kernels' PTX 7.7 */
+    .minor_step = CUDA_RELEASE(0, 1),
     .bounce_flags = DRIVER_HOST_MAPPED,
     .error_text = error_text,
     .why_no_gpu = why_no_gpu,

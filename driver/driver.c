@@ -77,6 +77,9 @@ static attnd_status start(struct driver *driver, unsigned *gpus, attnd_error *er
     if (driver->version < runtime->oldest_version)
         return error_set(error, ATTND_UNSUPPORTED, "the %s library is too old (version %d); %s",
                          runtime->title, driver->version, runtime->library->remedy);
+
+    const int minors = driver->version / runtime->minor_step;
+    snprintf(driver->release, sizeof driver->release, "%s %d.%d", runtime->title, minors / 100, minors % 100);
     *gpus = (unsigned)count;
     return ATTND_OK;
 }

@@ -22,6 +22,7 @@ enum driver_code {
     DRIVER_FIRST_EXCEPTION = 714, /* from here to DRIVER_LAUNCH_FAILURE, each is a fault in a kernel */
     DRIVER_LAUNCH_FAILURE = 719,
     DRIVER_NOT_SUPPORTED = 801,
+    DRIVER_CAPTURE_UNSUPPORTED = 900,
 };
 
 enum driver_flag {
@@ -53,6 +54,7 @@ struct driver_allocation {
 struct driver {
     const struct runtime *runtime;
     int version;
+    char release[32]; /* "HIP 6.3" */
 
     int (*init)(unsigned flags);
     int (*get_version)(int *version);
@@ -116,6 +118,7 @@ struct driver {
         const char *(*error_text)(int code);
         int (*get_device)(int *ordinal);
         int (*set_device)(int ordinal);
+        int (*is_capturing)(void *stream, int *status);
         int (*get_properties)(void *properties, int ordinal);
         int (*get_properties_before_6)(void *properties, int ordinal);
     } hip;
@@ -166,6 +169,7 @@ struct runtime {
     const char *ipc_advice;              /* for a handle that does not open */
     const struct driver_symbol *symbols; /* up to one with no name */
     int oldest_version;
+    int minor_step; /* what a minor release adds to the version; a major one adds a hundred times that */
     unsigned bounce_flags;     /* for host memory that both sides see at once */
     bool mirrors_pinned_pages; /* in place of locking them, so that a change to one pauses every queue */
 

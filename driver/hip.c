@@ -239,6 +239,7 @@ const struct runtime hip_runtime = {
                   "HSA_ENABLE_IPC_MODE_LEGACY=0 for both the client and attnd (ROCm 6.3 or later)",
     .symbols = symbols,
     .oldest_version = HIP_RELEASE(5, 0),
+    .minor_step = HIP_RELEASE(0, 1),
     .bounce_flags = DRIVER_HOST_MAPPED | HIP_ABI_HOST_COHERENT,
     .mirrors_pinned_pages = true,
     .error_text = error_text,

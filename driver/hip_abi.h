@@ -74,5 +74,6 @@ enum {
     MUST(hip.error_text, hipGetErrorString)                        \
     MUST(hip.get_device, hipGetDevice)                             \
     MUST(hip.set_device, hipSetDevice)                             \
+    MAY(hip.is_capturing, hipStreamIsCapturing)                    \
     MAY(hip.get_properties, hipGetDevicePropertiesR0600)           \
     MAY(hip.get_properties_before_6, hipGetDeviceProperties)

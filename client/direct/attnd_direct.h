@@ -30,7 +30,9 @@ typedef struct attnd_direct_options {
 
 /* `options` may be NULL. On CUDA, kernels run in the calling thread's context if that is on the GPU, and else
  * in the primary one, which is the CUDA runtime's. If the CUDA library is ZLUDA, or the device is "zluda:N",
- * the AMD kernels run on the program's CUDA pointers and streams. */
+ * the AMD kernels run on the program's CUDA pointers and streams.
+ *
+ * It runs a self-test, and fails with ATTND_SYSTEM if the card gets that wrong. A stream may be capturing. */
 ATTND_API attnd_status attnd_direct_open(const attnd_direct_options *options, attnd_direct **direct,
                                          attnd_error *error);
 

@@ -6,6 +6,7 @@
 
 #include "base/cleanup.h"
 #include "client/direct/page_table.h"
+#include "client/direct/self_test.h"
 #include "client/direct/slabs.h"
 #include "driver/stream.h"
 #include "driver/tdr.h"
@@ -18,6 +19,7 @@ struct attnd_direct {
     struct card card;
     struct zluda zluda;
     struct slabs slabs;
+    uint64_t test_memory;
 };
 
 /* An op on its way to the card. */
@@ -103,6 +105,14 @@ attnd_status attnd_direct_open(const attnd_direct_options *options, attnd_direct
     TRY(card_open(&made->card, choice.runtime, choice.runtime == &hip_runtime ? ours.hip_library : NULL,
                   choice.ordinal, ours.portable, error));
     slabs_init(&made->slabs, &made->card);
+
+    /* The test's stream is HIP's own, so ZLUDA comes after it. Closing a card that hangs would never end. */
+    const attnd_status status = self_test_on_card(made, &made->card, &made->test_memory, error);
+    if (status != ATTND_OK) {
+        if (status != ATTND_DEVICE)
+            attnd_direct_close(TAKE(made));
+        return status;
+    }
     if (choice.is_zluda)
         zluda_init(&made->zluda);
     *direct = TAKE(made);
@@ -111,10 +121,19 @@ attnd_status attnd_direct_open(const attnd_direct_options *options, attnd_direct
 
 void attnd_direct_close(attnd_direct *direct)
 {
+    struct context previous;
+    int mode = DRIVER_CAPTURE_RELAXED;
+
     if (!direct)
         return;
     slabs_destroy(&direct->slabs);
+    card_exchange_capture_mode(&direct->card, &mode);
+    if (direct->test_memory && card_enter(&direct->card, &previous, NULL) == ATTND_OK) {
+        direct->card.driver.free(direct->test_memory);
+        card_leave(&direct->card, &previous);
+    }
     card_close(&direct->card);
+    card_exchange_capture_mode(&direct->card, &mode);
     free(direct);
 }
 

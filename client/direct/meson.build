@@ -17,9 +17,10 @@ direct_library = shared_library(
   'attnd-direct',
   'direct.c',
   'page_table.c',
+  'self_test.c',
   'slabs.c',
   include_directories: direct_includes,
-  dependencies: [card, lowering],
+  dependencies: [card, lowering, self_test],
   install: true,
   kwargs: direct_linking,
 )

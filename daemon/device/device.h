@@ -15,6 +15,7 @@ struct device_info {
     char name[32]; /* "cpu", "hip:0", "cuda:0" */
     char model[128];
     char arch[32];
+    char runtime[32]; /* "HIP 6.3"; empty for the CPU */
     char pci_address[32];
     uint64_t memory_bytes;
     bool shares_host_memory;  /* computes in pinned host memory with no copy */

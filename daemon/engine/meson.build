@@ -16,6 +16,6 @@ engine_library = static_library(
     'usage.c',
     'worker.c',
   ),
-  dependencies: [kv, reference, threads],
+  dependencies: [kv, self_test, threads],
 )
-engine = declare_dependency(link_with: engine_library, dependencies: [kv, reference, threads])
+engine = declare_dependency(link_with: engine_library, dependencies: [kv, self_test, threads])

@@ -1,92 +1,89 @@
 #include "daemon/engine/self_test.h"
 
-#include <math.h>
-
-#include "base/cleanup.h"
 #include "os/clock.h"
 #include "os/thread.h"
 #include "proto/op/error.h"
-#include "reference/element.h"
-#include "reference/verdict.h"
+#include "self_test/self_test.h"
 
-/* Causal self-attention in bf16, long enough to cross the edge of a matrix core's tile. */
-enum {
-    ROWS = 40,
-    DIM = 64
-};
-
-struct self_test {
-    uint16_t data[4][ROWS * DIM]; /* q, k, v, out */
-    attnd_buffer buffer;
-    attnd_tensor tensors[4];
-    attnd_op op;
-    struct work work;
+struct runner {
+    struct self_test_device base;
+    struct device *device;
+    uint64_t hang_ns;
+    struct work works[SELF_TEST_MAX_OPS];
     struct slice slice;
 };
 
-static attnd_status self_test_lower(struct self_test *test, attnd_error *error)
+static attnd_status prepare(struct device *device, const struct self_test_batch *batch, const attnd_op *given,
+                            struct work *work, attnd_error *error)
 {
-    static const double frequencies[] = {0.37, 0.39, 0.11, 0};
-    attnd_tensor *tensors = test->tensors;
+    attnd_buffer buffer = {.bytes = batch->bytes, .kind = BUFFER_HOST, .data = batch->memory};
     struct op_shape shape;
     struct op op;
 
-    test->buffer =
-        (attnd_buffer){.bytes = sizeof test->data, .kind = BUFFER_HOST, .data = (char *)test->data};
-    for (unsigned i = 0; i < 4; i++) {
-        tensors[i] = attnd_tensor_dense(ATTND_BF16, 4, (int64_t[]){1, ROWS, 1, DIM});
-        tensors[i].buffer = &test->buffer;
-        tensors[i].offset = i * sizeof test->data[i];
-        tensors[i].data = test->data[i];
-        for (int index = 0; index < ROWS * DIM; index++)
-            element_set(&tensors[i], index, sin(frequencies[i] * index));
+    TRY(op_import(&op, given, error));
+    op_for_each_tensor (copy, &op) {
+        copy->tensor.buffer = &buffer;
+        copy->tensor.offset = (uint64_t)((char *)copy->tensor.data - batch->memory);
     }
-    test->op = (attnd_op){.size = sizeof test->op,
-                          .causal = true,
-                          .q = &tensors[0],
-                          .k = &tensors[1],
-                          .v = &tensors[2],
-                          .out = &tensors[3]};
-    TRY(op_import(&op, &test->op, error));
     TRY(op_validate(&op, &shape, error));
-    lower_op(&op, &shape, &test->work.job, test->work.extents, NULL);
-    work_init(&test->work, false);
+    lower_op(&op, &shape, &work->job, work->extents, NULL);
+    work_init(work, false);
+    return device->ops->prepare(device, work, error);
+}
+
+/* Runs the next slice: of `first`, and of the works after it that can share its launch. */
+static attnd_status advance(struct runner *runner, struct work *first, const struct work *end,
+                            attnd_error *error)
+{
+    struct device *device = runner->device;
+    struct slice *slice = &runner->slice;
+
+    *slice = (struct slice){.works = {first}, .count = 1, .budget_ns = device->info.slice_ns};
+    for (struct work *work = first + 1; work < end; work++)
+        if (work->batch_key && work->batch_key == first->batch_key)
+            slice->works[slice->count++] = work;
+    device->ops->launch(device, slice);
+    for (uint64_t start = clock_ns(); !device->ops->reap(device, slice); thread_sleep(100 * NS_PER_US))
+        if (clock_ns() - start > runner->hang_ns)
+            return error_set(error, ATTND_DEVICE, "a kernel hangs");
     return ATTND_OK;
 }
 
-static attnd_status self_test_compute(struct self_test *test, struct device *device, uint64_t hang_ns,
-                                      attnd_error *error)
+static attnd_status finish(struct runner *runner, const struct work *end, attnd_error *error)
 {
-    struct work *work = &test->work;
-
-    TRY(device->ops->prepare(device, work, error));
-    while (!work->done) {
-        test->slice = (struct slice){.works = {work}, .count = 1, .budget_ns = device->info.slice_ns};
-        device->ops->launch(device, &test->slice);
-        for (uint64_t start = clock_ns(); !device->ops->reap(device, &test->slice);
-             thread_sleep(100 * NS_PER_US))
-            if (clock_ns() - start > hang_ns)
-                return error_set(error, ATTND_DEVICE, "%s hangs in its first op", device->info.name);
+    for (struct work *work = runner->works; work < end; work++) {
+        while (!work->done)
+            TRY(advance(runner, work, end, error));
+        if (work->error.status != ATTND_OK)
+            return error_set(error, work->error.status, "%s", work->error.message);
     }
-    if (work->error.status != ATTND_DEVICE)
-        device->ops->release(device, work);
-    if (work->error.status != ATTND_OK)
-        return error_set(error, work->error.status, "%s", work->error.message);
     return ATTND_OK;
 }
 
-attnd_status self_test_run(struct device *device, uint64_t hang_ns, attnd_error *error)
+static attnd_status run(struct self_test_device *base, const struct self_test_batch *batch,
+                        attnd_error *error)
 {
-    AUTO_FREE struct self_test *test = calloc(1, sizeof *test);
-    struct verdict verdict;
+    struct runner *runner = CONTAINER_OF(base, struct runner, base);
+    struct device *device = runner->device;
+    attnd_status status = ATTND_OK;
+    unsigned prepared = 0;
 
-    if (!test)
-        return error_no_memory(error);
-    TRY(self_test_lower(test, error));
-    TRY(self_test_compute(test, device, hang_ns, error));
-    TRY(verdict_reach(&test->op, NULL, NULL, &verdict, error));
-    if (!verdict.passed)
-        return error_set(error, ATTND_SYSTEM, "%s (%s) gets a test op wrong; check its driver",
-                         device->info.name, device->info.arch);
-    return ATTND_OK;
+    while (prepared < batch->count && status == ATTND_OK) {
+        status = prepare(device, batch, &batch->ops[prepared], &runner->works[prepared], error);
+        prepared += status == ATTND_OK;
+    }
+    if (status == ATTND_OK)
+        status = finish(runner, runner->works + prepared, error);
+    while (prepared > 0 && status != ATTND_DEVICE)
+        device->ops->release(device, &runner->works[--prepared]);
+    return status;
+}
+
+attnd_status self_test_on_device(struct device *device, bool is_amd, uint64_t hang_ns, attnd_error *error)
+{
+    const struct device_info *info = &device->info;
+    struct runner runner = {
+        .base = {info->name, info->arch, info->runtime, is_amd, run}, .device = device, .hang_ns = hang_ns};
+
+    return self_test_run(&runner.base, error);
 }

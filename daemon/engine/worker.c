@@ -343,7 +343,8 @@ static attnd_status worker_open_device(struct worker *worker, const struct worke
 
     worker->device->index = setup->index;
 
-    attnd_status status = self_test_run(worker->device, worker->hang_ns, error);
+    attnd_status status =
+        self_test_on_device(worker->device, setup->backend == BACKEND_HIP, worker->hang_ns, error);
     if (status != ATTND_OK && status != ATTND_DEVICE)
         worker->device->ops->close(worker->device);
     TRY(status);

@@ -100,6 +100,7 @@ BOTH(DRIVER_ALLOCATION_PINNED, hipMemAllocationTypePinned, CU_MEM_ALLOCATION_TYP
 BOTH(DRIVER_HANDLE_FD, hipMemHandleTypePosixFileDescriptor, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
 BOTH(DRIVER_LOCATION_DEVICE, hipMemLocationTypeDevice, CU_MEM_LOCATION_TYPE_DEVICE);
 BOTH(DRIVER_ACCESS_READ_WRITE, hipMemAccessFlagsProtReadWrite, CU_MEM_ACCESS_FLAGS_PROT_READWRITE);
+BOTH(DRIVER_CAPTURE_UNSUPPORTED, hipErrorStreamCaptureUnsupported, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
 BOTH(DRIVER_CAPTURE_RELAXED, hipStreamCaptureModeRelaxed, CU_STREAM_CAPTURE_MODE_RELAXED);
 BOTH(sizeof(driver_access), sizeof(hipMemAccessDesc), sizeof(CUmemAccessDesc));
 BOTH(offsetof(driver_access, flags), offsetof(hipMemAccessDesc, flags), offsetof(CUmemAccessDesc, flags));

@@ -56,6 +56,33 @@ if standin_targets.length() > 0
   )
 endif
 
+# Every target is reached in full, and the rest is tried on the first. Python cannot load a sanitized library.
+foreach target : get_option('b_sanitize') == 'none' ? standin_targets : []
+  modules = []
+  foreach build : gpu_builds
+    if build['target'] == target and build['name'] not in ['probe', 'trap']
+      modules += build['name']
+      if build['name'] == 'small'
+        small_code = build['code']
+      endif
+    endif
+  endforeach
+  test(
+    'self-test-' + target,
+    find_program('test_self_test.py'),
+    args: target == standin_targets[0] ? [] : ['Reach.test_full'],
+    env: daemon_environment + {
+      'ATTND_DIRECT_LIBRARY': direct_library.full_path(),
+      'STANDIN_ARCH': target,
+      'MODULES': ' '.join(modules),
+      'SMALL_CODE': small_code.full_path(),
+    },
+    depends: [attnd, direct_library] + standin_depends,
+    suite: 'device',
+    timeout: 300,
+  )
+endforeach
+
 trap_depends = []
 foreach build : gpu_builds
   if build['name'] == 'trap'

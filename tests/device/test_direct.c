@@ -279,7 +279,59 @@ START_TEST(the_threads_current_gpu_is_left_alone)
 }
 END_TEST
 
-/* It runs first, so that the modules are loaded during the capture. */
+static attnd_status open_and_test(attnd_direct **other, const char *scope)
+{
+    setenv("ATTND_SELF_TEST", scope, true);
+    const attnd_status status = attnd_direct_open(NULL, other, &rig.error);
+    setenv("ATTND_SELF_TEST", "short", true);
+    return status;
+}
+
+START_TEST(a_card_opens_during_a_capture)
+{
+    struct standin *stand_in = runtime_find(&driver, "standin", NULL);
+    const int version = stand_in->version;
+    int current = 0, mode = 0;
+    attnd_direct *other;
+
+    ck_assert_int_eq(driver.hip.set_device(1), DRIVER_OK);
+    stand_in->is_capturing = true;
+    stand_in->version = _i ? standin_version(7, 1) : standin_version(5, 7);
+    ASSERT_OK(open_and_test(&other, "short"));
+    ck_assert_int_eq(driver.clear_error(), DRIVER_OK);
+    attnd_direct_close(other);
+    stand_in->skip_in = 1;
+    ASSERT_FAILS(open_and_test(&other, "short"), ATTND_SYSTEM, "fails its self-test");
+    stand_in->is_capturing = false;
+    stand_in->version = version;
+
+    ck_assert(driver.exchange_capture_mode(&mode) == DRIVER_OK && mode == 0);
+    ck_assert(driver.hip.get_device(&current) == DRIVER_OK && current == 1);
+    ck_assert_int_eq(driver.hip.set_device(0), DRIVER_OK);
+}
+END_TEST
+
+START_TEST(a_card_that_fails_to_open_keeps_nothing)
+{
+    struct standin *stand_in = runtime_find(&driver, "standin", NULL);
+    const uint64_t objects = stand_in->objects;
+    attnd_direct *other;
+
+    ASSERT_FAILS(open_and_test(&other, "none"), ATTND_INVALID, "ATTND_SELF_TEST: is \"none\"");
+    for (const char *const *name = (const char *[]){"hipMalloc", "hipMemcpyHtoDAsync", "hipModuleLoadData",
+                                                    "hipModuleLaunchKernel", "hipMemcpyDtoHAsync", NULL};
+         *name; name++) {
+        snprintf(stand_in->fail_name, sizeof stand_in->fail_name, "%s", *name);
+        stand_in->fail_in = 1;
+        stand_in->fail_error = DRIVER_OUT_OF_MEMORY;
+        ASSERT_FAILS(open_and_test(&other, "short"), ATTND_NO_MEMORY, "out of memory");
+        ck_assert_ptr_null(other);
+    }
+    ck_assert_uint_eq(stand_in->objects, objects);
+}
+END_TEST
+
+/* The card is opened anew, so that the self-test runs and the modules load during the capture. */
 START_TEST(a_graph_replays_with_new_lengths)
 {
     int (*begin)(void *, int) = runtime_find(&driver, "hipStreamBeginCapture", "cuStreamBeginCapture_v2");
@@ -291,10 +343,15 @@ START_TEST(a_graph_replays_with_new_lengths)
     void *graph, *executable;
 
     ck_assert_int_eq(begin(stream, 0), DRIVER_OK);
+    attnd_direct *first = direct;
+    ASSERT_OK(attnd_direct_open(
+        &(attnd_direct_options){sizeof(attnd_direct_options), .device = rig_runtime()->name}, &direct,
+        &rig.error));
     ASSERT_OK(launch(forward));
     ASSERT_OK(launch(backward));
     ASSERT_OK(launch(step));
     ck_assert_int_eq(end(stream, &graph), DRIVER_OK);
+    attnd_direct_close(first);
     ck_assert_int_eq(instantiate(&executable, graph, 0), DRIVER_OK);
     for (int round = 0; round < 3; round++) {
         element_set(step.k_lengths, 1, 700 * round);
@@ -333,6 +390,8 @@ int main(int argc, char **argv)
     if (argc > 1) {
         tcase_add_test(tests, a_launch_makes_no_call_that_could_wait);
         tcase_add_test(tests, the_threads_current_gpu_is_left_alone);
+        tcase_add_loop_test(tests, a_card_opens_during_a_capture, 0, 2);
+        tcase_add_test(tests, a_card_that_fails_to_open_keeps_nothing);
     }
     suite_add_tcase(suite, tests);
     return rig_main(suite, true);

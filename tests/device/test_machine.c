@@ -143,7 +143,7 @@ END_TEST
 START_TEST(the_cpu_does_not_replace_a_card_that_computes_wrongly)
 {
     setenv("STANDIN_SKIP", "1", true);
-    expect_no_start("gets a test op wrong");
+    expect_no_start("fails its self-test");
 }
 END_TEST
 

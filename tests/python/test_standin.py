@@ -3,6 +3,9 @@
 import ctypes
 import math
 import os
+import shutil
+import sys
+from pathlib import Path
 
 import attnd
 import pytest
@@ -119,3 +122,37 @@ def test_direct_mode_refuses_by_name(card):
         attnd.attention(q, q, q, deadline_us=5)
     with pytest.raises(TypeError, match="mask: is a list"):
         attnd.attention(q, q, q, mask=[True])
+
+
+ROUTED_TWICE = """
+    import ctypes, os, warnings
+    import attnd, attnd.torch, torch
+
+    if os.environ["ATTND_DIRECT"] == "1":
+        torch.version.hip, torch.Tensor.is_cuda, torch.Tensor.get_device = "6.3", True, lambda _: 0
+    ctypes.CDLL(os.environ["HIP"])
+    q = torch.randn(1, 2, 20, 64)
+    wanted = torch.nn.functional.scaled_dot_product_attention(q, q, q)
+    with warnings.catch_warnings(record=True) as caught, attnd.torch.routed():
+        warnings.simplefilter("always")
+        for _ in range(2):
+            assert torch.equal(torch.nn.functional.scaled_dot_product_attention(q, q, q), wanted)
+    print(*(warning.message for warning in caught), sep="\\n")
+    attnd.attention(q, q, q)
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="the stand-in reads Linux's environment")
+@pytest.mark.parametrize("direct", ["1", "0"])
+def test_a_card_that_fails_its_self_test_is_left_to_pytorch(python, alone, tmp_path, direct):
+    # A private daemon is given the loaded library only if it has HIP's own name.
+    folder = Path(os.environ["ATTND_STANDIN"]).parent
+    hip = shutil.copy(os.environ["ATTND_STANDIN"], tmp_path / "libamdhip64.so")
+    for module in folder.glob("forward_bf16_64.*.so"):
+        (tmp_path / module.name).symlink_to(module)
+    settings = {"HIP": str(hip), "ATTND_DIRECT": direct, "ATTND_DEVICE": "hip", "STANDIN_SKIP": "1"}
+    result = python(ROUTED_TWICE, env=alone | settings, status=1)
+    failure = f"hip:0 ({os.environ['STANDIN_ARCH']}, HIP 6.3) fails its self-test"
+    [warning] = result.stdout.splitlines()
+    assert warning.startswith("attnd leaves attention to PyTorch") and failure in warning
+    assert failure in result.stderr.splitlines()[-1]

@@ -45,7 +45,7 @@ def attnd():
 
 
 def variables():
-    for folder in ("client", "daemon", "driver", "kernels", "os", "proto"):
+    for folder in ("client", "daemon", "driver", "kernels", "os", "proto", "self_test"):
         for path in sorted([*ROOT.glob(f"{folder}/**/*.[ch]"), *ROOT.glob(f"{folder}/**/*.py")]):
             yield from (f"variable {name}" for name in re.findall(r'"(ATTND_[A-Z_]+)"', path.read_text()))
 

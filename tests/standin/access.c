@@ -12,6 +12,12 @@ static struct {
     size_t bytes;
 } recent[8];
 static unsigned recent_count;
+static const char *last_stored; /* the last byte of the last store to global memory */
+
+void access_spoil_last_store(void)
+{
+    *(char *)last_stored ^= 0x40;
+}
 
 void access_forget_regions(void)
 {
@@ -23,6 +29,8 @@ static void check_global(const char *address, size_t bytes, bool is_write)
     const struct launch *launch = block.launch;
     const struct standin_module *module = launch->kernel->module;
 
+    if (is_write)
+        last_stored = address + bytes - 1;
     for (unsigned i = 0; i < ARRAY_SIZE(recent); i++)
         if (bytes_within(address, bytes, recent[i].address, recent[i].bytes))
             return;

@@ -4,3 +4,6 @@
 
 /* Before each launch, since memory may have been freed. */
 void access_forget_regions(void);
+
+/* Flips the highest bit of the exponent in the last number that a kernel wrote. */
+void access_spoil_last_store(void);

@@ -3,7 +3,7 @@
 #include <string.h>
 
 pthread_mutex_t call_lock = PTHREAD_MUTEX_INITIALIZER;
-_Thread_local int call_device;
+_Thread_local int call_device, call_capture_mode;
 
 static _Thread_local enum hip_error last_error;
 
@@ -20,6 +20,17 @@ HIP_CALL(hipGetLastError, void)
     return error;
 }
 
+/* During a capture, a thread may allocate, free or wait only if it has asked for the relaxed mode. */
+static void check_capture(const char *name)
+{
+    const int relaxed = 2;
+
+    if (standin.is_capturing && call_capture_mode != relaxed &&
+        (strstr(name, "Malloc") || strstr(name, "Free") || strstr(name, "Query") ||
+         strstr(name, "Synchronize") || strstr(name, "ModuleLoad")))
+        standin_abort("%s spoils the graph that is being captured", name);
+}
+
 enum hip_error call_begin(const char *name)
 {
     size_t length = strlen(standin.fail_name);
@@ -28,6 +39,7 @@ enum hip_error call_begin(const char *name)
 
     pthread_mutex_lock(&call_lock);
     standin.calls++;
+    check_capture(name);
     if (standin.version < standin_version(7, 0))
         last_error = HIP_OK;
     if (standin.lost)
@@ -77,6 +89,9 @@ const char *hipGetErrorString(enum hip_error error)
         return "the memory is not registered";
     case HIP_NOT_SUPPORTED:
         return "operation not supported";
+    case HIP_CAPTURE_UNSUPPORTED:
+    case HIP_CAPTURE_IMPLICIT:
+        return "a stream is capturing";
     }
     return "unknown error";
 }

@@ -22,10 +22,13 @@ enum hip_error {
     HIP_ALREADY_REGISTERED = 712,
     HIP_NOT_REGISTERED = 713,
     HIP_NOT_SUPPORTED = 801,
+    HIP_CAPTURE_UNSUPPORTED = 900,
+    HIP_CAPTURE_IMPLICIT = 906,
 };
 
 extern pthread_mutex_t call_lock;
 extern _Thread_local int call_device; /* as set by hipSetDevice() */
+extern _Thread_local int call_capture_mode;
 
 /* Returns `error`, and leaves it for hipGetLastError(). Before ROCm 7, the next call clears it. */
 enum hip_error call_fail(enum hip_error error);

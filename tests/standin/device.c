@@ -134,11 +134,10 @@ HIP_CALL(hipDeviceGetStreamPriorityRange, int *least, int *greatest)
 
 HIP_CALL(hipThreadExchangeStreamCaptureMode, int *mode)
 {
-    static _Thread_local int current;
     CALL_BEGIN();
-    int previous = current;
+    int previous = call_capture_mode;
 
-    current = *mode;
+    call_capture_mode = *mode;
     *mode = previous;
     return HIP_OK;
 }

@@ -164,5 +164,6 @@ HIP_CALL(hipModuleLaunchKernel, struct function *function, unsigned blocks, unsi
                                       .argument_bytes = argument_bytes};
     memcpy(command->launch.arguments, extra[1], argument_bytes);
     standin.launches++;
+    standin_say("launch of %s %s\n", function->kernel.module_name, function->kernel.name);
     return stream_submit(stream, &command->command);
 }

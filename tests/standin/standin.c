@@ -79,6 +79,8 @@ __attribute__((constructor)) static void read_settings(void)
 {
     const char *fail_name = text_setting("STANDIN_FAIL_NAME", "");
 
+    /* The wide self-test is slow here, and tests that count kernels expect only one before their own. */
+    setenv("ATTND_SELF_TEST", "short", false);
     read_devices();
     read_version();
     standin.processors = (unsigned)standin_number("STANDIN_PROCESSORS", 12);
@@ -89,6 +91,7 @@ __attribute__((constructor)) static void read_settings(void)
     standin.fault_in = standin_number("STANDIN_FAULT", 0);
     standin.hang_in = standin_number("STANDIN_HANG", 0);
     standin.skip_in = standin_number("STANDIN_SKIP", 0);
+    standin.spoil_in = standin_number("STANDIN_SPOIL", 0);
     standin.comgr = getenv("STANDIN_COMGR");
     standin.old_kernel = standin_number("STANDIN_OLD_KERNEL", 0);
     standin.in_tree_driver = standin_number("STANDIN_IN_TREE_DRIVER", 0);

@@ -28,6 +28,7 @@ struct standin {
     uint64_t fault_in;  /* kernels */
     uint64_t hang_in;   /* kernels */
     uint64_t skip_in;   /* kernels */
+    uint64_t spoil_in;  /* kernels */
     char fail_name[64]; /* if not empty, fail_in counts only calls of this function */
     int fail_error;
 
@@ -41,6 +42,7 @@ struct standin {
     bool in_tree_driver; /* cannot share memory in the legacy IPC mode */
     bool verbose;        /* says on stderr what it takes on the card */
     bool skips_mappings; /* hipMemMap() fails, and reports success all the same */
+    bool is_capturing; /* a blocking stream captures a graph, in global mode; what would spoil that aborts */
 
     const char *bank_report; /* a file that is given a line of JSON for each launch, or NULL */
 };

@@ -3,6 +3,7 @@
 #include <signal.h>
 
 #include "os/clock.h"
+#include "tests/standin/access.h"
 
 #define START_DELAY_NS NS_PER_MS /* unless a caller asks how the work is going */
 #define QUERY_REST_NS (50 * NS_PER_US)
@@ -84,6 +85,8 @@ static void card_step(struct stream *stream)
         command->run(command);
         pthread_mutex_lock(&call_lock);
     }
+    if (command->is_kernel && standin_strikes(&standin.spoil_in))
+        access_spoil_last_store();
     if (command->event)
         command->event->time_ns = clock_ns();
     stream->finished = command->number;
@@ -147,6 +150,8 @@ void *command_new(size_t bytes, void (*run)(struct command *command))
 
 enum hip_error stream_submit(struct stream *stream, struct command *command)
 {
+    if (!stream && standin.is_capturing)
+        standin_abort("work on the default stream spoils the graph that is being captured");
     stream = stream_resolve(stream);
     if (!card_started)
         card_start();
@@ -233,8 +238,17 @@ HIP_CALL(hipStreamDestroy, struct stream *stream)
 HIP_CALL(hipStreamQuery, struct stream *stream)
 {
     CALL_BEGIN();
+    if (standin.is_capturing && standin.version < standin_version(6, 1))
+        return call_fail(HIP_CAPTURE_UNSUPPORTED);
     stream = stream_resolve(stream);
     return stream_poll(stream, stream->submitted);
+}
+
+HIP_CALL(hipStreamIsCapturing, struct stream *stream, int *status)
+{
+    CALL_BEGIN();
+    *status = 0;
+    return !stream && standin.is_capturing ? call_fail(HIP_CAPTURE_IMPLICIT) : HIP_OK;
 }
 
 HIP_CALL(hipStreamSynchronize, struct stream *stream)

@@ -74,6 +74,7 @@ run_under_wine() {
 
     # Without this, PyTorch's OpenMP aborts under Wine.
     export KMP_AFFINITY=disabled OMP_NUM_THREADS=1 PYTHONUTF8=1 STANDIN_ARCH=gfx1100
+    export ATTND_SELF_TEST=short # the stand-in sets it too, but in Linux's environment
     PYTHONPYCACHEPREFIX=$(on_drive "$tools/bytecode")
     ATTND_STANDIN=$(on_drive "$stage/hip/amdhip64.dll")
     ATTND_WINDOWS_BUILD=$(on_drive "$windows_build")

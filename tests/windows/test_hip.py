@@ -22,8 +22,8 @@ LAUNCH = """
 
     kind, queries, keys, heads, dim, causal = json.loads(sys.argv[1])
     launches = Launches.of(ctypes.CDLL(str(HIP / "amdhip64_6.dll")))
-    launches.are_dropped = True
     direct = _abi.make(_abi.direct().attnd_direct_open, None)
+    launches.are_dropped, launches.count = True, 0
 
     def dense(index, dtype, *shape):
         strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]

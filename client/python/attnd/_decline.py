@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from . import _counts
+from . import _counts, _fork, _session
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _MOST_HEAD_DIM = 576
@@ -31,6 +31,14 @@ def for_size(tensors: tuple[Any, ...]) -> str | None:
     if query.size(-1) > _MOST_HEAD_DIM or value.size(-1) > _MOST_HEAD_DIM:
         return f"a head dim above {_MOST_HEAD_DIM}"
     return None
+
+
+def for_device(query: torch.Tensor) -> str | None:
+    """It comes last, since it may open a card or start a daemon."""
+    session = _session.current()
+    is_direct = query.is_cuda and session.direct
+    failure = _fork.load("_direct").why_unusable(query.get_device()) if is_direct else session.why_unusable()
+    return f"a device that it cannot use: {failure}" if failure else None
 
 
 def note(reason: str) -> None:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from . import _abi, _array, _op
-from ._error import InvalidError
+from ._error import Error, InvalidError
 from ._op import Scalars, Tensors
 
 # A plan holds for every address with the same remainder by this.
@@ -33,11 +33,33 @@ def is_zluda(index: int) -> bool:
     return torch.cuda.is_available() and torch.cuda.get_device_name(index).endswith("[ZLUDA]")
 
 
+# A card that has failed its self-test is not tried again. One that was out of memory is.
+_failures: dict[int, tuple[str, str]] = {}
+
+
 @functools.cache
 def _open(index: int) -> int:
+    if index in _failures:
+        raise Error(*_failures[index])
     device = f"{'hip' if torch.version.hip else 'zluda' if is_zluda(index) else 'cuda'}:{index}"
     options = _abi.DirectOptions(portable=_wants_portable_kernels(), device=device.encode())
-    return _abi.make(_abi.direct().attnd_direct_open, options)
+    try:
+        return _abi.make(_abi.direct().attnd_direct_open, options)
+    except Error as error:
+        if error.status not in ("invalid", "no_memory"):
+            _failures[index] = str(error), error.status
+        raise
+
+
+def why_unusable(index: int) -> str | None:
+    """Opens the card if need be. A wrong setting is the caller's to hear of, and is raised."""
+    try:
+        _open(index)
+    except InvalidError:
+        raise
+    except Error as error:
+        return str(error)
+    return None
 
 
 class Plan:

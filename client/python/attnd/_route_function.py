@@ -29,7 +29,7 @@ def _attention(
 ) -> Any:
     tensors = query, key, value, attn_mask
     reason = "compiling or tracing" if _autograd.is_traced() else _decline.for_kind(tensors, _TAKEN_TYPES)
-    reason = reason or _decline.for_size(tensors)
+    reason = reason or _decline.for_size(tensors) or _decline.for_device(query)
     if reason is None:
         # As PyTorch's math back end leaves it, which is the one that these releases have on AMD cards.
         return _sdpa.attend(query, key, value, attn_mask, dropout_p, is_causal, scale, False).contiguous()

@@ -96,7 +96,8 @@ def _reason_to_decline(tensors: tuple[Any, ...], settings: Settings) -> str | No
     is_watched = torch._C._len_torch_dispatch_stack() or isinstance(query, _TRACED_TYPES)
     if is_watched and (reason := _reason_to_decline_modes(query)):
         return reason
-    return _decline.for_size(tensors) or _reason_to_decline_gradient(tensors, settings)
+    reason = _decline.for_size(tensors) or _reason_to_decline_gradient(tensors, settings)
+    return reason or _decline.for_device(query)
 
 
 def _kernel(

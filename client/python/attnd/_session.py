@@ -56,6 +56,7 @@ class Session:
         default = not self.socket or system.gpus_are_wddm()
         self.direct = _direct_by_environment(default) if direct is None else direct
         self.private_socket: str | None = None
+        self._self_test_failure: str | None = None
         self.forget_connection()
 
     def forget_connection(self) -> None:
@@ -78,6 +79,15 @@ class Session:
                 raise
         connection.is_refused = True
         return action(self.connection())
+
+    def why_unusable(self) -> str | None:
+        """Connects if need be, and gives a private daemon's last words if its device failed the self-test."""
+        if self._connection is None and self._self_test_failure is None:
+            try:
+                self.connection()
+            except Error as error:
+                self._self_test_failure = str(error) if "fails its self-test" in str(error) else None
+        return self._self_test_failure
 
     def _client(self, socket: str) -> Client:
         return Client(socket, self.device, self.interactive)

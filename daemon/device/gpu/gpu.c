@@ -238,6 +238,7 @@ static attnd_status describe(const struct card *card, struct device_info *info, 
     };
     snprintf(info->name, sizeof info->name, "%s:%d", driver->runtime->name, ordinal);
     snprintf(info->arch, sizeof info->arch, "%s", card->chip.arch);
+    snprintf(info->runtime, sizeof info->runtime, "%s", driver->release);
     TRY(driver_check(driver, driver->get_name(info->model, sizeof info->model - 1, ordinal), "name the GPU",
                      error));
     TRY(driver_check(driver, driver->get_memory(&memory_bytes, ordinal), "measure the GPU's memory", error));
