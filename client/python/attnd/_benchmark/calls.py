@@ -5,10 +5,11 @@ import functools
 import warnings
 from collections.abc import Callable, Collection
 
-import attnd.torch
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, flex_attention, sdpa_kernel
+
+import attnd.torch
 
 from .cases import Case, Visibility
 from .timing import ATTND, Row, Step, microseconds
@@ -20,6 +21,7 @@ GPU_BACK_ENDS = {
     "efficient": SDPBackend.EFFICIENT_ATTENTION,
 }
 PEERS = [*GPU_BACK_ENDS, "flex", "pytorch"]
+LAST_RESORT = "pytorch"  # its own choice of back end, which on a card with no fused one is the formula
 
 # A GPU's step goes through this much input, or this many sets, so that no call finds its own in a cache.
 INPUT_BYTES, MOST_SETS = 192 << 20, 16
@@ -97,6 +99,7 @@ def _sides(case: Case, device: torch.device, without: Collection[str]) -> dict[s
         sides["efficient"] = _without_groups(sides["efficient"], case.heads // case.kv_heads)
         if case.mask and not case.dropout and "flex" not in without:
             sides["flex"] = _flex(case, case.mask, device)
+        sides[LAST_RESORT] = _without_groups(pytorch, case.heads // case.kv_heads)
     return {name: side for name, side in sides.items() if name not in without}
 
 
@@ -138,6 +141,8 @@ def measure(case: Case, row: Row, device: torch.device, without: Collection[str]
 
     steps, results = {}, {}
     for name, attend in _sides(case, device, without).items():
+        if name == LAST_RESORT and steps.keys() - {ATTND}:
+            continue
         # A back end that refuses a case warns at length, and then raises.
         with contextlib.nullcontext() if name == ATTND else warnings.catch_warnings(record=True):
             try:

@@ -1,0 +1,1 @@
+"""Timings beside PyTorch, for scripts/benchmark and `python -m attnd report`."""
