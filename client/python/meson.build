@@ -39,6 +39,8 @@ if is_wheel
     strip_directory: true,
     exclude_directories: [
       '__pycache__',
+      '_benchmark/__pycache__',
+      '_report/__pycache__',
       '_startup/__pycache__',
       '_stand_ins/flash_attn/__pycache__',
       '_stand_ins/flash_attn/layers/__pycache__',

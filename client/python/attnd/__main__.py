@@ -1,4 +1,4 @@
-"""python -m attnd run: runs an unmodified program with its attention computed by attnd."""
+"""python -m attnd: `run` gives an unmodified program attnd as its attention, and `report` tests a card."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ import sys
 from collections.abc import Sequence
 from types import ModuleType
 
-from . import _launcher
+from . import _fork, _launcher
 from ._tally import Tally
 
 
@@ -32,7 +32,9 @@ def _report(tally: Tally, pid: int) -> None:
 
 def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m attnd")
-    run = parser.add_subparsers(dest="command", required=True).add_parser(
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("report", help="test and time a card, and write a file to attach to an issue")
+    run = commands.add_parser(
         "run",
         help="run a program with its attention computed by attnd",
         usage="%(prog)s [--no-flash-attn] [-m] PROGRAM [ARGUMENT ...]",
@@ -79,6 +81,8 @@ def _run_as_main(program: str, is_module: bool) -> None:
 
 
 def main() -> None:
+    if sys.argv[1:2] == ["report"]:
+        sys.exit(_fork.load("_report").main(sys.argv[2:]))
     parsed = _parse(sys.argv[1:])
     sys.argv = parsed.program
     atexit.register(_report, _launcher.start(not parsed.no_flash_attn), os.getpid())
