@@ -24,8 +24,11 @@ attnd_status index_tables_add(struct index_tables *tables, struct view *view, en
         .column = columns > 1,
         .type = type,
     };
-    tables->work->extents[job_view_number(&tables->work->job, view)] =
+
+    const unsigned number = job_view_number(&tables->work->job, view);
+    tables->work->extents[number] =
         (struct extent){.on_host = true, .access = ACCESS_READ, .shape = {rows, 1, 1, columns}};
+    tables->work->pinned[number] = NULL; /* the view has left the client's buffer */
     return ATTND_OK;
 }
 
