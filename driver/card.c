@@ -10,8 +10,7 @@ struct loaded_module {
     struct loaded_module *next;
     const struct gpu_module *source;
     void *handle;
-    _Alignas(
-        16) char relabelled[]; /* if the chip runs another's code; HIP may read it until it is unloaded */
+    char *code; /* HIP may read it until it is unloaded */
 };
 
 struct loaded_kernel {
@@ -36,9 +35,10 @@ attnd_status card_open(struct card *card, const struct runtime *runtime, const c
 
     TRY(runtime->describe(driver, (int)ordinal, portable, &card->chip, error));
     if (!gpu_modules_include(card->chip.code_arch))
-        return error_set(error, ATTND_UNSUPPORTED,
-                         "this build has no kernels for %s; add %s to -Dgpu_targets", card->chip.arch,
-                         card->chip.code_arch);
+        return error_set(
+            error, ATTND_UNSUPPORTED,
+            "this build has no kernels for %s; build with %s in -Dgpu_targets, and a clang that knows it",
+            card->chip.arch, card->chip.code_arch);
     return driver_check(driver, runtime->context_open(driver, (int)ordinal, &card->context), "open the GPU",
                         error);
 }
@@ -57,6 +57,7 @@ void card_close(struct card *card)
     for (struct loaded_module *module = card->modules, *next; module; module = next) {
         next = module->next;
         card->driver.module_unload(module->handle);
+        free(module->code);
         free(module);
     }
     if (entered)
@@ -93,18 +94,15 @@ static attnd_status find_module(struct card *card, const char *name, const struc
         if ((*found)->source == source)
             return ATTND_OK;
 
-    const struct gpu_chip *chip = gpu_chip_find(card->chip.arch);
-    const bool relabels = chip && strcmp(chip->name, source->arch) != 0;
-    AUTO_FREE struct loaded_module *module =
-        malloc(sizeof *module + (relabels ? (size_t)(source->end - source->code) : 0));
-    if (!module)
+    size_t bytes;
+    AUTO_FREE char *code = gpu_module_unpack(source, gpu_chip_find(card->chip.arch), &bytes);
+    AUTO_FREE struct loaded_module *module = calloc(1, sizeof *module);
+    if (!code || !module)
         return error_no_memory(error);
-    *module = (struct loaded_module){.next = card->modules, .source = source};
-    if (relabels)
-        gpu_module_relabel(source, chip, module->relabelled);
-    TRY(driver_check(&card->driver,
-                     card->driver.module_load(&module->handle, relabels ? module->relabelled : source->code),
-                     "load a module", error));
+    TRY(driver_check(&card->driver, card->driver.module_load(&module->handle, code), "load a module", error));
+    module->next = card->modules;
+    module->source = source;
+    module->code = TAKE(code);
     *found = card->modules = TAKE(module);
     return ATTND_OK;
 }

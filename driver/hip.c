@@ -35,7 +35,8 @@ static const char *why_no_gpu(void)
     return os_hip_library.no_gpu_advice;
 }
 
-/* During a reset the kernel still lists the card, but /dev/kfd does not open, and HIP reports no device. */
+/* During a reset the kernel still lists the card, but /dev/kfd does not open, and HIP reports no device. The
+ * RDNA2 GPU in a Ryzen does not count, since a build of ROCm need not support it. */
 static bool misses_gpu(int code)
 {
     struct os_amd_gpu gpus[OS_MAX_AMD_GPUS];
@@ -45,22 +46,24 @@ static bool misses_gpu(int code)
     while (count-- > 0) {
         const struct gpu_chip *known = gpu_chip_find(gpus[count].arch);
 
-        if (known && gpu_modules_include(known->code_arch))
+        if (known && gpu_modules_include(known->code_arch) &&
+            !(known->family == GPU_RDNA2 && known->integrated))
             return true;
     }
     return false;
 }
 
-static bool is_gfx11(const char *arch)
+/* A second hardware queue keeps an idle RDNA3 or RDNA4 chip at full load. */
+static bool wants_one_queue(const char *arch)
 {
-    return strncmp(arch, "gfx11", strlen("gfx11")) == 0;
+    return strncmp(arch, "gfx11", strlen("gfx11")) == 0 || strncmp(arch, "gfx12", strlen("gfx12")) == 0;
 }
 
 void hip_tune_environment(void)
 {
     struct os_amd_gpu gpus[OS_MAX_AMD_GPUS];
     unsigned count = os_amd_gpus("", gpus);
-    bool may_have_gfx11 = count == 0;
+    bool one_queue = count == 0;
 
     /* Before ROCm 7.13, HIP under WSL2 looks for /dev/kfd alone without this. The rest is for that driver. */
     if (os_gpus_are_wddm("")) {
@@ -68,9 +71,9 @@ void hip_tune_environment(void)
         return;
     }
     while (count-- > 0)
-        may_have_gfx11 |= is_gfx11(gpus[count].arch);
-    /* A second hardware queue keeps an idle RDNA3 card at full load. The limit is for each priority. */
-    if (may_have_gfx11)
+        one_queue |= wants_one_queue(gpus[count].arch);
+    /* The limit is for each priority. */
+    if (one_queue)
         process_default_variable("GPU_MAX_HW_QUEUES", "1");
     /* Before MI300, kernels otherwise read their arguments from uncached host memory. */
     process_default_variable("HIP_FORCE_DEV_KERNARG", "1");
@@ -105,16 +108,6 @@ static attnd_status read_arch(const struct driver *driver, int ordinal, struct c
     return ATTND_OK;
 }
 
-static attnd_status refuse(const char *arch, attnd_error *error)
-{
-    const bool has_matrix_cores = strcmp(arch, "gfx908") == 0 || strcmp(arch, "gfx940") >= 0 ||
-                                  strncmp(arch, "gfx11", 5) == 0 || strncmp(arch, "gfx12", 5) == 0;
-
-    return error_set(error, ATTND_UNSUPPORTED,
-                     "%s %s: attnd runs on gfx90a and gfx1100 to gfx1103; start with --device cpu", arch,
-                     has_matrix_cores ? "is not supported" : "has no matrix cores");
-}
-
 static attnd_status describe(const struct driver *driver, int ordinal, bool portable, struct chip *chip,
                              attnd_error *error)
 {
@@ -125,13 +118,17 @@ static attnd_status describe(const struct driver *driver, int ordinal, bool port
 
     const struct gpu_chip *known = gpu_chip_find(chip->arch);
     if (!known)
-        return refuse(chip->arch, error);
+        return error_set(error, ATTND_UNSUPPORTED,
+                         "%s is not supported: attnd runs on " GPU_CHIP_NAMES "; start with --device cpu",
+                         chip->arch);
     chip->code_arch = known->code_arch;
 
     char true_arch[sizeof chip->arch];
     memcpy(true_arch, chip->arch, sizeof true_arch);
     TRY(read_true_arch(driver, ordinal, true_arch, error));
-    if (strcmp(true_arch, chip->arch) != 0 && !(is_gfx11(true_arch) && is_gfx11(chip->arch)))
+
+    const struct gpu_chip *true_chip = gpu_chip_find(true_arch);
+    if (!true_chip || strcmp(true_chip->code_arch, known->code_arch) != 0)
         return error_set(
             error, ATTND_UNSUPPORTED,
             "%s cannot run the code of %s, which HIP takes it for; unset HSA_OVERRIDE_GFX_VERSION", true_arch,
@@ -147,8 +144,7 @@ static attnd_status describe(const struct driver *driver, int ordinal, bool port
         .shared_bytes = (uint32_t)shared_bytes,
     };
     /* Before ROCm 6.2, HIP does not mark these. */
-    chip->integrated = integrated || strcmp(true_arch, "gfx1103") == 0 ||
-                       strncmp(true_arch, "gfx115", strlen("gfx115")) == 0;
+    chip->integrated = integrated || true_chip->integrated;
     return ATTND_OK;
 }
 

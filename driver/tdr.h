@@ -1,8 +1,9 @@
 /* Windows resets a GPU that is busy for 2 s: timeout detection and recovery. That holds under WSL2 too. These
  * bounds keep every launch far from it. Any thread.
  *
- * A plan's estimate counts the chip's compute units, at about half of their peak at 2.5 GHz. The slowest
- * chip, a gfx1103 that a laptop holds at 800 MHz, may take three or four times as long. */
+ * A plan's estimate counts the chip's compute units, at about half of their family's peak at 2.5 GHz. So it
+ * holds for the slowest chip too, a gfx1036 with two of them. One that a laptop holds at 800 MHz may take
+ * three or four times as long. */
 #pragma once
 
 #include "kernels/gpu/plan.h"

@@ -122,7 +122,7 @@ install_python_packages() {
 need_build_tools() {
     [[ $1 == cpu ]] || set -- "$@" 'clang-19|clang-22' 'lld-19|lld-22'
     need_packages gcc libc6-dev pkg-config meson ninja-build libuv1-dev 'libmsgpack-c-dev|libmsgpack-dev' \
-        libjansson-dev libinih-dev libsodium-dev libsqlite3-dev libxxhash-dev "${@:2}"
+        libjansson-dev libinih-dev libsodium-dev libsqlite3-dev libxxhash-dev zlib1g-dev "${@:2}"
     [[ $(meson --version) != 0.* ]] || need_python_packages meson
     hash -r
 }

@@ -16,8 +16,14 @@ with_daemon = find_program('with-daemon')
 daemon_environment = {'ATTND': attnd.full_path(), 'ATTNCTL': attnctl.full_path()}
 daemon_depends = [attnd, attnctl]
 test_devices = ['cpu', 'hip', 'cuda', 'cuda-portable']
+op_only_devices = []
 foreach target : standin_targets
-  test_devices += 'standin-' + target
+  if target in standin_device_targets
+    test_devices += 'standin-' + target
+  else
+    # gfx1036 is integrated, so the op is also tested on host tensors in place.
+    op_only_devices += 'standin-' + (target == 'gfx1030' ? 'gfx1036' : target)
+  endif
   daemon_environment += {'ATTND_STANDIN': standin_library.full_path()}
   daemon_depends += standin_depends
 endforeach
@@ -58,7 +64,7 @@ foreach target : gpu_targets
     test(
       'isa-' + target,
       find_program('test_isa.py'),
-      args: [meson.project_build_root(), target] + (target in standin_targets ? [] : ['Scratch']),
+      args: [meson.project_build_root(), target] + (target in ['gfx90a', 'gfx1100'] and target in standin_targets ? [] : ['Scratch']),
       depends: isa_depends,
       suite: 'isa',
       timeout: 300,

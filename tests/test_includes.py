@@ -41,6 +41,7 @@ LIBRARIES = {
     "msgpack": ("proto/wire/",),
     "sqlite3": ("daemon/disk/index.c",),
     "xxhash": ("daemon/disk/entry.c",),
+    "zlib": ("kernels/gpu/modules.c",),
     "ini": ("daemon/config.c",),
 }
 MAY_USE_THE_SYSTEM = (

@@ -17,7 +17,7 @@ gpu_host_sources = files(
 #
 #   name      what gpu_module_find() knows it by
 #   source    from this folder
-#   families  of 'cdna2', 'rdna3', 'ampere' and 'hopper'; default: the first three. Hopper runs Ampere's too.
+#   families  of amd_families, 'ampere' and 'hopper'; default: all but the last. Hopper runs Ampere's too.
 #   embed     false for a module that only tests load
 #   uniform_branches  false keeps out an option that saves registers on AMD; see embed/meson.build
 #   defines   ['NAME=VALUE', ...]
@@ -26,7 +26,8 @@ gpu_host_sources = files(
 #             leave room for; default: 1
 #   flags     more for clang
 #
-# Each of the last four may instead be a dictionary by family.
+# Each of the last four may instead be a dictionary by family, where 'amd' stands for AMD's that are not named.
+amd_families = ['cdna2', 'rdna2', 'rdna3', 'rdna4']
 gpu_modules = []
 gpu_modules += {'name': 'small', 'source': 'small/kernels.c', 'uniform_branches': false}
 gpu_modules += {'name': 'mask', 'source': 'mask/kernels.c', 'threads': 128, 'uniform_branches': false}
@@ -34,13 +35,14 @@ subdir('hopper')
 subdir('attention')
 
 if get_option('tests').allowed()
-  gpu_modules += {'name': 'probe', 'source': '../../tests/standin/probe.c', 'families': ['cdna2', 'rdna3'], 'embed': false}
+  gpu_modules += {'name': 'probe', 'source': '../../tests/standin/probe.c', 'families': amd_families, 'embed': false}
   gpu_modules += {'name': 'trap', 'source': '../../tests/device/trap_kernel.c', 'embed': false}
 endif
 
 subdir('embed')
 
+zlib = dependency('zlib')
 gpu_kernels = declare_dependency(
-  link_with: static_library('gpu_kernels', gpu_host_sources, gpu_embedded, dependencies: proto_op, pic: true),
-  dependencies: proto_op,
+  link_with: static_library('gpu_kernels', gpu_host_sources, gpu_embedded, dependencies: [proto_op, zlib], pic: true),
+  dependencies: [proto_op, zlib],
 )

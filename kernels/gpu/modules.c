@@ -1,19 +1,24 @@
 #include "kernels/gpu/modules.h"
 
+#include <stdlib.h>
 #include <string.h>
+#define ZLIB_CONST
+#include <zlib.h>
 
+#include "base/cleanup.h"
 #include "os/system.h"
 
+#define GZIP_WINDOW_BITS (16 + MAX_WBITS)
 #define ELF_FLAGS_OFFSET 48
 #define TARGET_PREFIX "amdhsa--"
 
 #define LABEL(symbol) ".globl " symbol "\n" OS_ASM_HIDE(symbol) symbol ":\n"
 
 /* The assembler reads the files, which is far quicker than compiling them as arrays. */
-#define MODULE(number, arch, name, path)                                                                     \
-    __asm__(OS_ASM_BEGIN_CONSTANTS ".balign 64\n" LABEL("gpu_code_" #number) ".incbin \"" path "\"\n" LABEL( \
-        "gpu_end_" #number) ".byte 0\n" OS_ASM_END_CONSTANTS);                                               \
-    extern const char gpu_code_##number[], gpu_end_##number[];
+#define MODULE(number, arch, name, path)                                                         \
+    __asm__(OS_ASM_BEGIN_CONSTANTS LABEL("gpu_code_" #number) ".incbin \"" path ".gz\"\n" LABEL( \
+        "gpu_end_" #number) OS_ASM_END_CONSTANTS);                                               \
+    extern const unsigned char gpu_code_##number[], gpu_end_##number[];
 #include "kernels/gpu/embed/embedded.h"
 #undef MODULE
 
@@ -51,7 +56,8 @@ bool gpu_modules_include(const char *arch)
 const struct gpu_chip *gpu_chip_find(const char *name)
 {
     static const struct gpu_chip chips[] = {
-#define CHIP(name, kfd, family, target, units, machine, ...) {#name, #target, GPU_##family, units, machine},
+#define CHIP(name, kfd, family, target, units, machine, integrated, ...) \
+    {#name, #target, GPU_##family, units, machine, integrated},
 #include "kernels/gpu/chips.def"
         {0},
     };
@@ -64,15 +70,37 @@ const struct gpu_chip *gpu_chip_find(const char *name)
 
 /* The target is named twice: by a number in the ELF header, and in the metadata. The names are of one length.
  */
-void gpu_module_relabel(const struct gpu_module *module, const struct gpu_chip *chip, char *code)
+static void relabel(char *code, size_t bytes, const struct gpu_chip *chip)
 {
-    const size_t bytes = (size_t)(module->end - module->code), length = strlen(chip->name);
-    const size_t prefix = strlen(TARGET_PREFIX);
+    const size_t prefix = strlen(TARGET_PREFIX), length = strlen(chip->name);
 
-    memcpy(code, module->code, bytes);
     code[ELF_FLAGS_OFFSET] = (char)chip->elf_machine;
     for (size_t at = prefix; at + length <= bytes; at++)
         if (memcmp(code + at - prefix, TARGET_PREFIX, prefix) == 0 &&
-            memcmp(code + at, module->arch, length) == 0)
+            memcmp(code + at, chip->code_arch, length) == 0)
             memcpy(code + at, chip->name, length);
+}
+
+char *gpu_module_unpack(const struct gpu_module *module, const struct gpu_chip *chip, size_t *bytes)
+{
+    /* A gzip file ends with the size of its content, and every host is little-endian. */
+    uint32_t size;
+    memcpy(&size, module->end - sizeof size, sizeof size);
+
+    AUTO_FREE char *code = calloc(1, (size_t)size + 1);
+    z_stream stream = {.next_in = module->packed,
+                       .avail_in = (uInt)(module->end - module->packed),
+                       .next_out = (Bytef *)code,
+                       .avail_out = size};
+    if (!code || inflateInit2(&stream, GZIP_WINDOW_BITS) != Z_OK)
+        return NULL;
+
+    const int result = inflate(&stream, Z_FINISH);
+    inflateEnd(&stream);
+    if (result != Z_STREAM_END)
+        return NULL;
+    if (chip)
+        relabel(code, size, chip);
+    *bytes = size;
+    return TAKE(code);
 }

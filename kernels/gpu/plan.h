@@ -7,8 +7,10 @@
 #include "proto/op/attnd_op.h"
 
 enum gpu_family {
-    GPU_CDNA2,
-    GPU_RDNA3,
+    GPU_CDNA2, /* and later */
+    GPU_RDNA2,
+    GPU_RDNA3, /* and 3.5 */
+    GPU_RDNA4,
     GPU_AMPERE, /* sm_80 and later, and Hopper when its own kernels are kept out */
     GPU_HOPPER,
 };

@@ -51,9 +51,11 @@ build_libraries() {
 }
 
 need_cross_tools() {
-    need_packages ccache gcc pkg-config meson ninja-build cmake dpkg-dev clang-19 lld-19 gcc-mingw-w64-x86-64-posix
+    need_packages ccache gcc pkg-config meson ninja-build cmake dpkg-dev clang-19 lld-19 gcc-mingw-w64-x86-64-posix \
+        libz-mingw-w64-dev
     [[ $(meson --version) != 0.* ]] || need_python_packages meson
     once libraries build_libraries libuv1 msgpack-c jansson
+    cp /usr/share/doc/libz-mingw-w64-dev/copyright "$tools/libraries/licenses/zlib" || say "zlib's license is not installed"
 }
 
 need_check() {

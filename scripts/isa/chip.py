@@ -35,6 +35,7 @@ class Chip:
 
 # Chip's fields from wave_lanes on.
 _FAMILIES = {"CDNA2": (64, 4, 4, 4, 64 << 10, 8), "RDNA3": (32, 1, 2, 4, 128 << 10, 16)}
+_FAMILIES |= dict.fromkeys(("RDNA2", "RDNA4"), _FAMILIES["RDNA3"])
 _GRANULES = 64  # in a register file, in both families
 _TABLE = (Path(__file__).resolve().parents[2] / "kernels/gpu/chips.def").read_text()
 CHIPS = {

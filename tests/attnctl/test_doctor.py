@@ -17,7 +17,7 @@ VARIABLES = (
     "ROCR_VISIBLE_DEVICES",
     "CUDA_VISIBLE_DEVICES",
 )
-MI210, RX7900, RX6800, RAPHAEL = 90010, 110000, 100300, 100306
+MI210, RX7900, RX5700, RAPHAEL = 90010, 110000, 100100, 100306
 NOBODY, SOME_GROUP = 65534, 20
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs a second user")
@@ -129,9 +129,9 @@ def test_old_hip_library(machine):
 
 
 def test_unsupported_chip(machine):
-    machine.install(RX6800)
+    machine.install(RX5700)
     printed = machine.doctor()
-    assert "gfx1030, which attnd does not support" in printed and "--device cpu" in printed
+    assert "gfx1010, which attnd does not support" in printed and "--device cpu" in printed
 
 
 def test_ipc_mode_on_the_kernels_own_driver(machine):

@@ -94,8 +94,8 @@ static const char *const *auto_among(const char *chips)
 
 START_TEST(auto_takes_the_cpu_beside_a_chip_that_is_not_supported)
 {
-    daemon_start(&server, auto_among("gfx1030"));
-    ck_assert(daemon_has_logged(&server, "gfx1030") && daemon_has_logged(&server, "serving cpu"));
+    daemon_start(&server, auto_among("gfx1010"));
+    ck_assert(daemon_has_logged(&server, "gfx1010") && daemon_has_logged(&server, "serving cpu"));
     daemon_stop(&server);
 }
 END_TEST
@@ -107,7 +107,7 @@ static void expect_no_start(void)
     char chips[64];
 
     ck_assert_ptr_nonnull(supported);
-    snprintf(chips, sizeof chips, "%.*s,gfx1030", (int)strcspn(supported, ","), supported);
+    snprintf(chips, sizeof chips, "%.*s,gfx1010", (int)strcspn(supported, ","), supported);
     daemon_make_folder(&server);
     server.pid = process_fork((uid_t)-1);
     if (server.pid == 0)

@@ -17,18 +17,16 @@ test('cuda-table', executable('test_cuda', 'test_cuda.c', dependencies: [card, s
 foreach name : ['gpu', 'attention', 'direct']
   program = executable('test_' + name, 'test_@0@.c'.format(name), dependencies: [rig, libattnd_direct])
   test(name + '-card', program, suite: 'device', timeout: 300)
-  foreach target : standin_targets
-    if target in ['gfx90a', 'gfx1100']
-      test(
-        name + '-' + target,
-        program,
-        args: standin_alias,
-        env: {'STANDIN_ARCH': target + ',' + target, 'STANDIN_MEMORY_MIB': '512'},
-        depends: standin_depends,
-        suite: 'device',
-        timeout: 300,
-      )
-    endif
+  foreach target : name == 'attention' ? standin_targets : standin_device_targets
+    test(
+      name + '-' + target,
+      program,
+      args: standin_alias,
+      env: {'STANDIN_ARCH': target + ',' + target, 'STANDIN_MEMORY_MIB': '512'},
+      depends: standin_depends,
+      suite: 'device',
+      timeout: 300,
+    )
   endforeach
 endforeach
 
@@ -87,8 +85,8 @@ trap_depends = []
 foreach build : gpu_builds
   if build['name'] == 'trap'
     trap_depends += custom_target(
-      input: build['code'],
-      output: 'trap.@0@.@1@'.format(build['target'], build['target'].startswith('gfx') ? 'hsaco' : 'ptx'),
+      input: build['packed'],
+      output: 'trap.@0@.gz'.format(build['target']),
       command: ['cp', '@INPUT@', '@OUTPUT@'],
     )
   endif

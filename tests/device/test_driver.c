@@ -83,16 +83,18 @@ START_TEST(every_chip_loads_its_code_target_under_its_own_name)
         char target[32];
 
         ck_assert_uint_eq(strlen(chip->name), strlen(chip->code_arch));
-        if (!module)
+        pose_as(chip->name);
+        if (!module) {
+            ASSERT_FAILS(rig_open(), ATTND_UNSUPPORTED, "this build has no kernels for");
             continue;
+        }
 
-        const size_t bytes = (size_t)(module->end - module->code);
-        AUTO_FREE char *code = malloc(bytes);
-        gpu_module_relabel(module, chip, code);
+        size_t bytes;
+        AUTO_FREE char *code = gpu_module_unpack(module, chip, &bytes);
         ck_assert(
             memmem(code, bytes, target, (size_t)snprintf(target, sizeof target, "amdhsa--%s", chip->name)));
-        pose_as(chip->name);
         rig_setup();
+        ck_assert(rig.gpu->info.shares_host_memory == chip->integrated);
 
         const attnd_op op = transpose_op(SITE_CARD, SITE_CARD, 8);
         ASSERT_OK(rig_check(&op, 1, WHOLE));
@@ -103,16 +105,15 @@ END_TEST
 
 START_TEST(other_chips_are_refused_by_name)
 {
-    static const char *const refusals[][2] = {
-        {"gfx1030", "gfx1030 has no matrix cores"}, {"gfx906", "gfx906 has no matrix cores"},
-        {"gfx90c", "gfx90c has no matrix cores"},   {"gfx908", "gfx908 is not supported"},
-        {"gfx942", "gfx942 is not supported"},      {"gfx1151", "gfx1151 is not supported"},
-        {"gfx1201", "gfx1201 is not supported"},
-    };
+    static const char *const others[] = {"gfx906",  "gfx908",  "gfx90c", "gfx940",
+                                         "gfx1010", "gfx1170", "gfx1250"};
 
-    for (size_t i = 0; i < ARRAY_SIZE(refusals); i++) {
-        pose_as(refusals[i][0]);
-        ASSERT_FAILS(rig_open(), ATTND_UNSUPPORTED, refusals[i][1]);
+    for (size_t i = 0; i < ARRAY_SIZE(others); i++) {
+        char refusal[32];
+
+        snprintf(refusal, sizeof refusal, "%s is not supported", others[i]);
+        pose_as(others[i]);
+        ASSERT_FAILS(rig_open(), ATTND_UNSUPPORTED, refusal);
         ck_assert_ptr_nonnull(strstr(rig.error.message, "--device cpu"));
     }
 }

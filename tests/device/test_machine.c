@@ -15,6 +15,7 @@
 
 #define MI210 90010
 #define RX7900 110000
+#define RX9070 120001
 #define RAPHAEL 100306
 
 static const char *arch, *library;
@@ -164,11 +165,13 @@ START_TEST(an_idle_daemon_holds_one_hardware_queue)
 END_TEST
 
 /* Each of two GPUs makes a stream for its self-test. The further ones are only in the kernel's list. */
-START_TEST(streams_share_a_hardware_queue_beside_rdna3_unless_the_user_says_otherwise)
+START_TEST(streams_share_a_hardware_queue_beside_rdna3_or_4_unless_the_user_says_otherwise)
 {
     pose_as_two();
     plug_in(2, MI210);
     expect_log(automatic, "hardware queue 2", "hardware queue 3");
+    plug_in(3, RX9070);
+    expect_log(automatic, "hardware queue 1", "hardware queue 2");
     plug_in(3, RX7900);
     expect_log(automatic, "hardware queue 1", "hardware queue 2");
     setenv("GPU_MAX_HW_QUEUES", "4", true);
@@ -299,7 +302,7 @@ int main(int argc, char **argv)
     tcase_add_test(cases, the_cpu_does_not_replace_a_card_that_computes_wrongly);
     tcase_add_test(cases, the_library_that_hip_needs_is_found_beside_it);
     tcase_add_test(cases, an_idle_daemon_holds_one_hardware_queue);
-    tcase_add_test(cases, streams_share_a_hardware_queue_beside_rdna3_unless_the_user_says_otherwise);
+    tcase_add_test(cases, streams_share_a_hardware_queue_beside_rdna3_or_4_unless_the_user_says_otherwise);
     tcase_add_test(cases, kernel_arguments_lie_on_the_card_unless_the_user_says_otherwise);
     tcase_add_test(cases, an_integrated_gpu_gets_clients_only_by_name_or_alone);
     tcase_add_test(cases, a_renamed_chip_gets_no_code_of_another);

@@ -15,7 +15,7 @@ const struct gpu_module *find_trapping(const char *arch, const char *name) __asm
 
 const struct gpu_module *find_trapping(const char *arch, const char *name)
 {
-    static _Alignas(64) char code[64 * KIB];
+    static unsigned char code[64 * KIB];
     static struct gpu_module module;
     const struct gpu_module *embedded = find_embedded(arch, name);
     const char *folder = getenv("ATTND_TRAP");
@@ -23,10 +23,10 @@ const struct gpu_module *find_trapping(const char *arch, const char *name)
 
     if (!embedded || !folder || strcmp(name, "small") != 0)
         return embedded;
-    snprintf(path, sizeof path, "%s/trap.%s.%s", folder, embedded->arch, arch[0] == 's' ? "ptx" : "hsaco");
+    snprintf(path, sizeof path, "%s/trap.%s.gz", folder, embedded->arch);
 
     AUTO_CLOSE int fd = open(path, O_RDONLY | O_CLOEXEC);
-    const ssize_t bytes = fd < 0 ? -1 : read(fd, code, sizeof code - 1);
+    const ssize_t bytes = fd < 0 ? -1 : read(fd, code, sizeof code);
     if (bytes <= 0)
         return NULL;
     module = (struct gpu_module){embedded->arch, embedded->name, code, code + bytes};

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/cleanup.h"
 #include "kernels/gpu/hopper/hopper.h"
 #include "kernels/gpu/hopper/pass.h"
 #include "kernels/gpu/modules.h"
@@ -91,10 +92,12 @@ static void check_module(const struct gpu_launch *launch)
     char bound[32];
 
     ck_assert_msg(module, "%s is not embedded", launch->module);
+
+    size_t bytes;
+    AUTO_FREE char *code = gpu_module_unpack(module, NULL, &bytes);
     snprintf(bound, sizeof bound, ".maxntid %u,", launch->threads);
-    ck_assert_msg(strstr(module->code, bound), "%s is not built for %u threads", launch->module,
-                  launch->threads);
-    ck_assert_ptr_nonnull(strstr(module->code, launch->kernel));
+    ck_assert_msg(strstr(code, bound), "%s is not built for %u threads", launch->module, launch->threads);
+    ck_assert_ptr_nonnull(strstr(code, launch->kernel));
     ck_assert_uint_le(launch->shared_bytes, h100.shared_bytes);
     ck_assert_uint_le(launch->argument_bytes, 4096);
 }

@@ -38,7 +38,7 @@ op_tests = {
     meson.current_build_dir() / 'capture.safetensors',
   ],
 }
-foreach device : test_devices
+foreach device : test_devices + op_only_devices
   # The stand-in takes minutes over the group "counts", so there it is run by hand, with CK_RUN_CASE=counts.
   # The conformance cases have one such op.
   left_out = device.startswith('standin') ? {'CK_EXCLUDE_TAGS': 'slow'} : {}

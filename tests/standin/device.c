@@ -65,7 +65,7 @@ static enum hip_error describe(char *properties, size_t bytes, size_t arch_offse
 
     memset(properties, 0, bytes);
     snprintf(properties + arch_offset, 256, "%s%s", arch,
-             strcmp(arch, "gfx90a") == 0 ? ":sramecc+:xnack-" : "");
+             strncmp(arch, "gfx9", 4) == 0 ? ":sramecc+:xnack-" : "");
     return HIP_OK;
 }
 

@@ -1,11 +1,13 @@
 # The stand-in for the HIP library, and beside it a host build of each AMD module. It defines:
 #   standin_library   the library, for --hip-library or to link with
-#   standin_targets   the chips that it can run here
+#   standin_targets   a code target of each family that is built, on which the kernels' tests run
+#   standin_device_targets  those of them on which the tests of the device layer and the daemon run too
 #   standin_depends   what a test that uses it must depend on
 #   standin_modules   the host builds, by NAME.TARGET, for a test that needs only some
 
 standin_flags = ['-march=x86-64-v3', '-fcf-protection=none']
 standin_targets = []
+standin_device_targets = []
 standin_depends = []
 standin_modules = {}
 if host_machine.cpu_family() != 'x86_64'
@@ -76,14 +78,31 @@ foreach setting : [
   standin_kernel_flags += ['-mllvm', '-asan-' + setting]
 endforeach
 
+# A family has one host build, which is named for its first chip.
+built_as = {}
+foreach family : amd_families
+  members = []
+  foreach target, own : gpu_families
+    members += own == family ? target : []
+  endforeach
+  foreach target : members
+    if target in gpu_targets
+      standin_targets += target
+      built_as += {target: members[0]}
+      # Those tests do not depend on the tile layer, so one for each size of wave is enough.
+      if standin_device_targets.length() == 0 or family == 'rdna3'
+        standin_device_targets += target
+      endif
+      break
+    endif
+  endforeach
+endforeach
+
 foreach build : gpu_builds
-  target = build['target']
-  if not target.startswith('gfx')
+  if build['target'] not in standin_targets
     continue
   endif
-  if target in gpu_targets and target not in standin_targets
-    standin_targets += target
-  endif
+  target = built_as[build['target']]
   stem = build['name'] + '.' + target
   object = custom_target(
     input: build['source'],

@@ -17,12 +17,11 @@
 #define ELF_CODE_OBJECT_V4 2
 
 static const struct chip {
-    const char *arch, *built_as;
+    const char *arch, *family;
     unsigned machine; /* in an ELF header's flags */
-    unsigned wave_size;
 } chips[] = {
-    {"gfx90a", "gfx90a", 0x3F, 64},   {"gfx1100", "gfx1100", 0x41, 32}, {"gfx1101", "gfx1100", 0x46, 32},
-    {"gfx1102", "gfx1100", 0x47, 32}, {"gfx1103", "gfx1100", 0x44, 32},
+#define CHIP(name, kfd, family, target, units, machine, ...) {#name, #family, machine},
+#include "kernels/gpu/chips.def"
 };
 
 struct module {
@@ -60,6 +59,16 @@ static const char *soname_of(const Elf64_Ehdr *elf)
     standin_abort("a code object has no soname");
 }
 
+/* A family has one host build, which is named for its first chip. */
+static const char *built_as(const struct chip *chip)
+{
+    const struct chip *first = chips;
+
+    while (strcmp(first->family, chip->family) != 0)
+        first++;
+    return first->arch;
+}
+
 static void *open_host_build(const char *name, const struct chip *chip)
 {
     char path[PATH_MAX];
@@ -69,7 +78,7 @@ static void *open_host_build(const char *name, const struct chip *chip)
     dladdr(chips, &self);
     dlopen(self.dli_fname, RTLD_NOW | RTLD_NOLOAD | RTLD_GLOBAL);
     snprintf(path, sizeof(path), "%.*s/%s.%s.so", (int)(strrchr(self.dli_fname, '/') - self.dli_fname),
-             self.dli_fname, name, chip->built_as);
+             self.dli_fname, name, built_as(chip));
     void *library = dlopen(path, RTLD_NOW);
     if (!library)
         standin_abort("%s", dlerror());
@@ -90,7 +99,7 @@ HIP_CALL(hipModuleLoadData, struct module **loaded, const Elf64_Ehdr *elf)
         return HIP_OUT_OF_MEMORY;
 
     module->library = open_host_build(soname_of(elf), chip);
-    module->common.wave_size = chip->wave_size;
+    module->common.wave_size = strcmp(chip->family, "CDNA2") == 0 ? 64 : 32;
     module->common.module = dlsym(module->library, "standin_module");
     snprintf(module->common.module_name, sizeof(module->common.module_name), "%s", soname_of(elf));
     list_init(&module->functions);

@@ -1,6 +1,11 @@
 #include "tests/standin/probe.h"
 
-#include "kernels/gpu/target.h"
+enum {
+    TILE_FP16 = 1,
+    LDS_DIM = 64,
+};
+
+#include "kernels/gpu/tile.h"
 
 KERNEL_INLINE GLOBAL uint32_t *own_word(const struct probe *probe)
 {
@@ -40,14 +45,11 @@ KERNEL void probe_fresh_lds(struct probe probe)
 /* The sum of 16 operands. */
 KERNEL void probe_multiply(struct probe probe)
 {
-    _Float16 operand = (_Float16)(lane_index() < 16 ? probe.operand : probe.upper_operand);
-#ifdef __GFX11__
-    typedef _Float16 part __attribute__((ext_vector_type(16)));
-    typedef float sums __attribute__((ext_vector_type(8)));
-    float sum = __builtin_amdgcn_wmma_f32_16x16x16_f16_w32((part)operand, (part)1, (sums)0)[0];
-#else
-    typedef _Float16 part __attribute__((ext_vector_type(4)));
-    float sum = __builtin_amdgcn_mfma_f32_16x16x16f16((part)operand, (part)1, (f32x4)0, 0, 0, 0)[0];
-#endif
-    *own_word(&probe) = BIT_CAST(uint32_t, sum);
+    const float operand = lane_index() < 16 ? probe.operand : probe.upper_operand;
+    const u32x4 operands[2] = {(u32x4)pack_fp16(operand, operand), (u32x4)pack_fp16(operand, operand)};
+    const struct frag_p ones = frag_p_of(1);
+    struct frag_v values;
+
+    __builtin_memcpy(&values, operands, sizeof values);
+    *own_word(&probe) = BIT_CAST(uint32_t, mma_ab(0, &ones, &values)[0]);
 }

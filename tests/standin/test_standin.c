@@ -31,6 +31,7 @@ struct trial {
 };
 
 static char image[64 * KIB];
+static const char *arch;
 static bool is_cdna;
 static union {
     uint32_t word;
@@ -151,16 +152,18 @@ START_TEST(only_mi200_flushes_denormals)
 }
 END_TEST
 
-START_TEST(only_wmma_needs_equal_half_waves)
+START_TEST(only_rdna3_needs_equal_half_waves)
 {
     struct trial trial = {.kernel = "probe_multiply", .probe = {.operand = 1, .upper_operand = 2}};
 
-    if (is_cdna) {
-        run(trial);
-        ck_assert_float_eq(results[0].number, 4 * 1 + 12 * 2);
-    } else {
+    if (strcmp(arch, "gfx1100") == 0) {
         assert_aborts(trial, "half-waves");
+        return;
     }
+    /* So many of the first result's 16 operands come from lanes 0 to 15. */
+    const int lower = is_cdna ? 4 : strcmp(arch, "gfx1200") == 0 ? 8 : 16;
+    run(trial);
+    ck_assert_float_eq(results[0].number, lower * 1 + (16 - lower) * 2);
 }
 END_TEST
 
@@ -198,7 +201,8 @@ int main(int argc, char **argv)
         return 2;
     }
     snprintf(standin.devices[0].arch, sizeof(standin.devices[0].arch), "%s", argv[1]);
-    is_cdna = strcmp(argv[1], "gfx90a") == 0;
+    arch = argv[1];
+    is_cdna = strncmp(arch, "gfx9", 4) == 0;
 
     tcase_set_timeout(checks, 30);
     tcase_add_test(checks, waves_meet_at_a_barrier);
@@ -207,7 +211,7 @@ int main(int argc, char **argv)
     tcase_add_test(checks, an_overrun_by_one_byte_is_found);
     tcase_add_test(checks, fresh_memory_is_nan);
     tcase_add_test(checks, only_mi200_flushes_denormals);
-    tcase_add_test(checks, only_wmma_needs_equal_half_waves);
+    tcase_add_test(checks, only_rdna3_needs_equal_half_waves);
     tcase_add_loop_test(checks, bank_conflicts_are_counted, 0, ARRAY_SIZE(patterns));
     suite_add_tcase(suite, checks);
 

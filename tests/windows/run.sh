@@ -11,15 +11,15 @@ on_drive() {
     echo "Z:${path//\//\\}"
 }
 
-# The stand-in, and those of its kernels for gfx1100 that the tests use.
+# The stand-in, and those of its kernels for gfx1030 and gfx1100 that the tests use.
 build_standin() {
-    local targets needed='small|mask|reduce|bwd_stats|[a-z_]+_(fp|bf)16_(64|64_general|128)'
-    if ! grep -qs 'tests/standin/small\.gfx1100\.so' "$build/build.ninja"; then
+    local targets needed='small|mask|reduce|bwd_stats|[a-z_]+_(fp|bf)16_(64|64_general|128|128_general)'
+    if ! grep -qs 'standin/small\.gfx1030\.so' "$build/build.ninja" || ! grep -q 'standin/small\.gfx1100\.so' "$build/build.ninja"; then
         build=$build-standin
         need_build_tools gpu check
-        configure -Ddebug=false -Dgpu_clang=clang-19 -Dgpu_targets=gfx1100 "${options[@]}"
+        configure -Ddebug=false -Dgpu_clang=clang-19 -Dgpu_targets=gfx1030,gfx1100 "${options[@]}"
     fi
-    mapfile -t targets < <(ninja -C "$build" -t targets all | grep -oE "^tests/standin/($needed)\.gfx1100\.so")
+    mapfile -t targets < <(ninja -C "$build" -t targets all | grep -oE "^tests/standin/($needed)\.gfx1(030|100)\.so")
     ninja -C "$build" --quiet tests/standin/libhip-standin.so "${targets[@]}"
 }
 

@@ -88,10 +88,10 @@ def test_the_reports(daemon):
 
 
 def test_the_doctor_opens_each_gpu(daemon):
-    environment = daemon.environment | {"STANDIN_ARCH": "gfx1030,gfx1102"}
+    environment = daemon.environment | {"STANDIN_ARCH": "gfx1010,gfx1102"}
     text = daemon.attnctl("doctor", f"--hip-library={HIP / 'amdhip64.dll'}", env=environment).stdout.decode()
     assert all(
-        line in text for line in ("HIP 5.7", "hip:0: gfx1030 has no", "hip:1 is gfx1102", "a daemon answers")
+        line in text for line in ("HIP 5.7", "hip:0: gfx1010 is not", "hip:1 is gfx1102", "a daemon answers")
     )
     assert "set HIP_PATH" in daemon.attnctl("doctor").stdout.decode()
 

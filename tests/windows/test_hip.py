@@ -43,8 +43,8 @@ LAUNCH = """
     print(launches.count)
 """
 
-# Far below what the slowest chip can do: a gfx1103 with 4 compute units at 800 MHz peaks at 1.6e12.
-SLOWEST_FLOPS = 5e11
+# Compute units, and flops far below their peak at 800 MHz, which is 1.6e12 and, in bf16, 1.7e11.
+SLOWEST_CHIPS = {"gfx1103": (4, 5e11), "gfx1036": (2, 6e10)}
 
 
 @pytest.fixture
@@ -74,14 +74,16 @@ def test_a_c_program_on_zluda_gets_hip(python, sdk, tmp_path, device):
     assert "amdhip64_6.dll" in python(VERSION, device, cuda, HIP_PATH=sdk).stdout
 
 
+@pytest.mark.parametrize("chip", SLOWEST_CHIPS)
 @pytest.mark.parametrize(("kind", "products", "causal"), [("forward", 2, False), ("backward", 7, True)])
-def test_a_video_model_is_cut_into_short_launches(python, kind, products, causal):
+def test_a_video_model_is_cut_into_short_launches(python, chip, kind, products, causal):
+    units, slowest_flops = SLOWEST_CHIPS[chip]
     length, heads, dim = 32768, 24, 128
     op = json.dumps([kind, length, length, heads, dim, causal])
-    count = int(python(LAUNCH, op, STANDIN_ARCH="gfx1103", STANDIN_PROCESSORS=4).stdout)
+    count = int(python(LAUNCH, op, STANDIN_ARCH=chip, STANDIN_PROCESSORS=units).stdout)
     flops = 2 * products * length**2 * heads * dim / (1 + causal)
     # The longest blocks of a causal op take twice the mean.
-    assert (1 + causal) * flops / count / SLOWEST_FLOPS < 0.7
+    assert (1 + causal) * flops / count / slowest_flops < 0.7
 
 
 def test_a_tile_that_would_near_the_reset_is_refused(python):

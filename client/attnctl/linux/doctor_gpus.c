@@ -10,6 +10,7 @@
 #include "base/cleanup.h"
 #include "base/macros.h"
 #include "client/attnctl/linux/doctor_files.h"
+#include "kernels/gpu/modules.h"
 #include "os/gpu.h"
 #include "os/library.h"
 
@@ -28,9 +29,15 @@
 static const uint64_t supported_chips[] = {
 #define CHIP(name, kfd_version, ...) kfd_version,
 #include "kernels/gpu/chips.def"
+#undef CHIP
 };
-static const uint64_t integrated_chips[] = {90002,  90012,  100303, 100305, 100306, 100307,
-                                            110003, 110500, 110501, 110502, 110503};
+static const uint64_t integrated_chips[] = {
+#define CHIP(name, kfd_version, family, target, units, machine, integrated, ...) \
+    (integrated) ? (kfd_version) : 0,
+#include "kernels/gpu/chips.def"
+#undef CHIP
+    90002, 90012, 100307, /* which are not supported */
+};
 
 struct chip {
     char name[32];
@@ -120,7 +127,7 @@ static void check_chips(struct check *check)
             "Look at `sudo dmesg | grep -i kfd`. The kernel or its firmware may be older than the card.");
     } else if (usable == 0) {
         check_report(check, PROBLEM, "no AMD GPU here is supported");
-        check_advise("attnd runs on gfx90a and gfx1100 to gfx1103. Start it with --device cpu.");
+        check_advise("attnd runs on " GPU_CHIP_NAMES ". Start it with --device cpu.");
     } else if (first.integrated && first_card) {
         check_report(check, WARNING,
                      "the integrated GPU is listed first, so programs that take GPU 0 miss the card");

@@ -5,7 +5,9 @@
 #include "base/macros.h"
 #include "kernels/gpu/family/ampere/shapes.h"
 #include "kernels/gpu/family/cdna2/shapes.h"
+#include "kernels/gpu/family/rdna2/shapes.h"
 #include "kernels/gpu/family/rdna3/shapes.h"
+#include "kernels/gpu/family/rdna4/shapes.h"
 
 /* What a processor's share of the card sustains, roughly. */
 #define BYTES_PER_NS 15
@@ -21,10 +23,10 @@
 
 const struct shapes *shapes_of(const struct gpu_target *target)
 {
-    static const struct shapes *const by_family[] = {[GPU_CDNA2] = &cdna2_shapes,
-                                                     [GPU_RDNA3] = &rdna3_shapes,
-                                                     [GPU_AMPERE] = &ampere_shapes,
-                                                     [GPU_HOPPER] = &ampere_shapes};
+    static const struct shapes *const by_family[] = {
+        [GPU_CDNA2] = &cdna2_shapes, [GPU_RDNA2] = &rdna2_shapes,   [GPU_RDNA3] = &rdna3_shapes,
+        [GPU_RDNA4] = &rdna4_shapes, [GPU_AMPERE] = &ampere_shapes, [GPU_HOPPER] = &ampere_shapes,
+    };
 
     return by_family[target->family];
 }

@@ -1,11 +1,16 @@
 # The variants of the portable attention kernels: a module each, so that a card loads only those that it runs.
-# shape.h spells the same names, and each family's shapes.h has a shape for each that is built here.
+# shape.h spells the same names. An AMD family gets those that its shapes.h has a shape for.
 
 gpu_modules += {'name': 'bwd_stats', 'source': 'attention/bwd_stats.c', 'uniform_branches': false}
 gpu_modules += {'name': 'reduce', 'source': 'attention/reduce.c', 'uniform_branches': false}
 
 # Without IEEE mode's signalling NaNs, a maximum is one instruction rather than three.
 attention_amd_flags = ['-Xclang', '-default-function-attr', '-Xclang', 'amdgpu-ieee=false']
+
+amd_shapes = {}
+foreach family : amd_families
+  amd_shapes += {family: import('fs').read('../family' / family / 'shapes.h')}
+endforeach
 
 plain_classes = ['48', '64', '96', '128', '160', '192', '256']
 general_classes = ['64_general', '128_general', '256_general', 'fallback']
@@ -54,14 +59,17 @@ foreach pass, built : {
     fp32 = type == 'fp32'
     foreach class : built[fp32 ? 2 : 1]
       backward = built[0] == 'backward.c'
-      # RDNA3 has too few registers for these.
-      on_rdna3 = not (fp32 and class == '128_general') and not (backward and class == '192') and pass != 'short'
-      amd = on_rdna3 ? ['cdna2', 'rdna3'] : ['cdna2']
+      dim_class = 'CLASS_' + class.to_upper() + (fp32 ? '_FP32' : '')
+      # The short kernel takes the shapes of dbias, which suit it only on CDNA.
+      amd = pass == 'short' ? ['cdna2'] : []
+      foreach family, shapes : amd_shapes
+        amd += shapes.contains('.@0@[@1@]'.format(pass, dim_class)) ? family : []
+      endforeach
       variant = pass + '_' + class + (fp32 ? '_fp32' : '')
       ampere = ampere_bounds.get(variant, [256, 1, (class == '128' and pass != 'queries') or class in wide_classes])
       rematerialize = {
         'cdna2': pass == 'short',
-        'rdna3': (backward and class == '256_general') or (fp32 and class == '64_general'),
+        'amd': (backward and class == '256_general') or (fp32 and class == '64_general'),
         'ampere': ampere[2],
       }
       flags = {}
@@ -71,16 +79,16 @@ foreach pass, built : {
       gpu_modules += {
         'name': '_'.join(pass, type, class),
         'source': 'attention' / built[0],
-        'families': ['ampere'] + (class == '64_short' ? [] : amd),
+        'families': ['ampere'] + amd,
         'defines': [
           'PASS=PASS_' + (pass == 'short' ? 'BIAS' : pass.to_upper()),
           'TYPE=TYPE_' + type.to_upper(),
-          'DIM_CLASS=CLASS_' + class.to_upper() + (fp32 ? '_FP32' : ''),
+          'DIM_CLASS=' + dim_class,
           'FALLBACK=@0@'.format((class == 'fallback').to_int()),
           'FP32=@0@'.format(fp32.to_int()),
         ],
-        'threads': {'cdna2': 512, 'rdna3': 512, 'ampere': ampere[0]},
-        'resident': {'cdna2': 2, 'rdna3': 2, 'ampere': ampere[1]},
+        'threads': {'amd': 512, 'ampere': ampere[0]},
+        'resident': {'amd': 2, 'ampere': ampere[1]},
         'flags': flags,
       }
     endforeach

@@ -1,4 +1,4 @@
-# Compiles gpu_modules for gpu_targets, and lists the results for modules.c to embed.
+# Compiles gpu_modules for gpu_targets, and compresses and lists the results for modules.c to embed.
 
 # The code target that each name in -Dgpu_targets stands for, and the family of each code target.
 code_targets = {'sm_80': 'sm_80', 'sm_90a': 'sm_90a'}
@@ -44,6 +44,18 @@ if gpu_targets.length() > 0
     native: true,
   )
   sed = find_program('sed', native: true)
+  gzip = find_program('gzip', native: true)
+
+  amd_cpus = run_command(gpu_clang, '--target=amdgcn-amd-amdhsa', '-nogpulib', '--print-supported-cpus', check: true)
+  wanted_targets = gpu_targets
+  gpu_targets = []
+  foreach target : wanted_targets
+    if target.startswith('sm_') or target in (amd_cpus.stdout() + amd_cpus.stderr()).split()
+      gpu_targets += target
+    else
+      warning('Leaving out @0@, which @1@ cannot build. Name a later clang with -Dgpu_clang=PATH.'.format(target, gpu_clang.full_path()))
+    endif
+  endforeach
 endif
 
 gpu_c_flags = [
@@ -58,7 +70,7 @@ if get_option('werror')
   gpu_c_flags += '-Werror'
 endif
 
-# One entry for each module and family: {name, target, source, defines, code}.
+# One entry for each module and family: {name, target, source, defines, code, packed}.
 gpu_builds = []
 gpu_code = []
 foreach target : gpu_targets
@@ -68,7 +80,7 @@ foreach target : gpu_targets
   endif
 
   foreach module : gpu_modules
-    if family not in module.get('families', ['cdna2', 'rdna3', 'ampere'])
+    if family not in module.get('families', amd_families + 'ampere')
       continue
     endif
     settings = {}
@@ -76,7 +88,10 @@ foreach target : gpu_targets
       value = module.get(key, fallback)
       # Meson cannot ask a value for its type, but a dictionary is printed in braces.
       by_family = '@0@'.format(value).startswith('{')
-      settings += {key: by_family ? value.get(family, fallback) : value}
+      if by_family
+        value = value.get(family, family in amd_families ? value.get('amd', fallback) : fallback)
+      endif
+      settings += {key: value}
     endforeach
 
     stem = module['name'] + '.' + target
@@ -124,8 +139,9 @@ foreach target : gpu_targets
         capture: true,
       )
     endif
-    gpu_code += module.get('embed', true) ? code : []
-    gpu_builds += {'name': module['name'], 'target': target, 'source': source, 'defines': defines, 'code': code}
+    packed = custom_target(input: code, output: '@PLAINNAME@.gz', command: [gzip, '--no-name', '--keep', '--force', '@INPUT@'])
+    gpu_code += module.get('embed', true) ? packed : []
+    gpu_builds += {'name': module['name'], 'target': target, 'source': source, 'defines': defines, 'code': code, 'packed': packed}
   endforeach
 endforeach
 
