@@ -9,9 +9,10 @@
 
 #define FILE_NAME "index.sqlite"
 
-/* With an exclusive lock, the log needs no mapped file, which a full disk would turn into SIGBUS. */
+/* With an exclusive lock, the log needs no mapped file, which a full disk would turn into SIGBUS. Nothing
+ * is flushed, since a lookup would wait for that, and a damaged index is made anew. */
 static const char settings[] = "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL;"
-                               "PRAGMA synchronous = NORMAL; PRAGMA wal_autocheckpoint = 250;"
+                               "PRAGMA synchronous = OFF; PRAGMA wal_autocheckpoint = 250;"
                                "PRAGMA temp_store = MEMORY;";
 
 static const char schema[] =
@@ -46,6 +47,8 @@ enum query {
     QUERY_REMOVE,
     QUERY_ALL,
     QUERY_BYTES,
+    QUERY_OTHER_MODELS,
+    QUERY_LARGEST_USER,
     QUERY_VICTIM,
     QUERY_MODELS,
     QUERY_COUNT,
@@ -63,9 +66,10 @@ static const char *const queries[QUERY_COUNT] = {
     [QUERY_REMOVE] = "DELETE FROM entries WHERE (uid, digest, key) = (?1, ?2, ?3)",
     [QUERY_ALL] = "SELECT uid, digest, key FROM entries",
     [QUERY_BYTES] = "SELECT sum(bytes) FROM models",
+    [QUERY_OTHER_MODELS] = "SELECT count(*) FROM models WHERE uid = ?1 AND root != ?4",
+    [QUERY_LARGEST_USER] = "SELECT uid FROM models GROUP BY uid ORDER BY sum(bytes) DESC LIMIT 1",
     [QUERY_VICTIM] = "SELECT uid, digest, key FROM entries INDEXED BY leaves"
-                     "    WHERE is_leaf AND (uid, digest, key) IS NOT (?1, ?2, ?3)"
-                     "    AND uid = (SELECT uid FROM models GROUP BY uid ORDER BY sum(bytes) DESC LIMIT 1)"
+                     "    WHERE uid = ?4 AND is_leaf AND (uid, digest, key) IS NOT (?1, ?2, ?3)"
                      "    ORDER BY used LIMIT 1",
     [QUERY_MODELS] = "SELECT uid, digest, root, name, entries, bytes FROM models",
 };
@@ -266,10 +270,26 @@ uint64_t index_bytes(struct index *index)
     return index_step(index, sum) ? (uint64_t)sqlite3_column_int64(sum, 0) : 0;
 }
 
-bool index_pick_victim(struct index *index, const struct entry_id *kept, struct entry_id *victim)
+uint64_t index_count_other_models(struct index *index, const struct entry *entry)
+{
+    AUTO_END sqlite3_stmt *count = index_bind(index, QUERY_OTHER_MODELS, &entry->id);
+
+    sqlite3_bind_blob(count, 4, entry->root, sizeof entry->root, SQLITE_STATIC);
+    return index_step(index, count) ? (uint64_t)sqlite3_column_int64(count, 0) : 0;
+}
+
+os_user index_largest_user(struct index *index)
+{
+    AUTO_END sqlite3_stmt *largest = index_bind(index, QUERY_LARGEST_USER, NULL);
+
+    return index_step(index, largest) ? (os_user)sqlite3_column_int64(largest, 0) : OS_NO_USER;
+}
+
+bool index_pick_victim(struct index *index, os_user uid, const struct entry_id *kept, struct entry_id *victim)
 {
     AUTO_END sqlite3_stmt *pick = index_bind(index, QUERY_VICTIM, kept);
 
+    sqlite3_bind_int64(pick, 4, uid);
     return index_step_to_id(index, pick, victim);
 }
 

@@ -47,9 +47,15 @@ void index_scrub(struct index *index);
 
 uint64_t index_bytes(struct index *index);
 
-/* The least recently used entry without children, of the user who stores most. It is never `kept`, which may
- * be NULL. */
-bool index_pick_victim(struct index *index, const struct entry_id *kept, struct entry_id *victim);
+/* Those of the entry's user, but for its own. */
+uint64_t index_count_other_models(struct index *index, const struct entry *entry);
+
+/* The one who stores most, or OS_NO_USER. */
+os_user index_largest_user(struct index *index);
+
+/* The user's least recently used entry without children. It is never `kept`, which may be NULL. */
+bool index_pick_victim(struct index *index, os_user uid, const struct entry_id *kept,
+                       struct entry_id *victim);
 
 /* The caller frees the list. */
 size_t index_list_models(struct index *index, struct stored_model **models);

@@ -10,6 +10,9 @@
 #define BLOCK_BYTES 4096
 #define RETRY_NS NS_PER_S
 
+/* Each is listed after every job, and in reports. */
+#define MODELS_OF_A_USER 256
+
 static uint64_t bytes_on_disk(const struct entry *entry)
 {
     return ROUND_UP(ENTRY_HEADER_BYTES + entry->bytes, BLOCK_BYTES);
@@ -99,6 +102,14 @@ static attnd_status store_begin(struct store *store, attnd_error *error)
     return ATTND_OK;
 }
 
+static attnd_status store_forget(struct store *store, const struct entry_id *id, attnd_error *error)
+{
+    TRY(folder_remove(&store->folder, id, error));
+    if (store->index)
+        index_remove(store->index, id);
+    return ATTND_OK;
+}
+
 /* Room is measured once, since some file systems are slow to show what a removal frees. */
 static attnd_status store_make_room(struct store *store, uint64_t bytes, const struct entry_id *kept,
                                     attnd_error *error)
@@ -110,11 +121,10 @@ static attnd_status store_make_room(struct store *store, uint64_t bytes, const s
     struct entry_id victim;
 
     while ((int64_t)index_bytes(store->index) > most) {
-        if (most < 0 || !index_pick_victim(store->index, kept, &victim))
+        if (most < 0 || !index_pick_victim(store->index, index_largest_user(store->index), kept, &victim))
             return is_disk_full ? error_set(error, ATTND_SYSTEM, "the disk of %s is full", store->folder.path)
                                 : error_set(error, ATTND_QUOTA, "a prefix is over --cache-disk-bytes");
-        TRY(folder_remove(&store->folder, &victim, error));
-        index_remove(store->index, &victim);
+        TRY(store_forget(store, &victim, error));
     }
     return ATTND_OK;
 }
@@ -125,19 +135,15 @@ attnd_status store_trim(struct store *store, attnd_error *error)
     return store_commit(store, store_make_room(store, 0, NULL, error), error);
 }
 
-static attnd_status store_forget(struct store *store, const struct entry_id *id, attnd_error *error)
-{
-    TRY(folder_remove(&store->folder, id, error));
-    if (store->index)
-        index_remove(store->index, id);
-    return ATTND_OK;
-}
-
 static attnd_status store_add(struct store *store, struct entry *entry, const void *pages, attnd_error *error)
 {
     const struct entry_id parent = entry_parent(entry);
+    struct entry_id victim;
 
     TRY(store_forget(store, &entry->id, error));
+    while (index_count_other_models(store->index, entry) >= MODELS_OF_A_USER &&
+           index_pick_victim(store->index, entry->id.uid, &parent, &victim))
+        TRY(store_forget(store, &victim, error));
     TRY(store_make_room(store, bytes_on_disk(entry), &parent, error));
     entry->checksum = entry_checksum(pages, entry->bytes);
     TRY(folder_write(&store->folder, entry, pages, error));

@@ -324,6 +324,26 @@ START_TEST(the_user_who_stores_most_is_evicted)
 }
 END_TEST
 
+START_TEST(a_user_stores_only_so_many_models)
+{
+    uint8_t pages[PAGE_BYTES] = {0};
+
+    start(GIB);
+    save_chain(BOB, 1, 1);
+    save_chain(ALICE, 1, 2);
+    for (unsigned model = 0; model < 256; model++) {
+        struct entry entry = entry_of(ALICE, 3, NO_PARENT);
+
+        ck_assert(has(ALICE, 2));
+        entry.root[0] = entry.id.key[0] = (uint8_t)model;
+        entry.root[1] = 0;
+        ASSERT_OK(store_save(&store, &entry, pages, &error));
+    }
+    ck_assert(!has(ALICE, 1) && count_indexed(ALICE) == 256 && has(BOB, 1));
+    finish();
+}
+END_TEST
+
 START_TEST(the_index_follows_the_files)
 {
     static uint8_t index[MIB];
@@ -453,6 +473,7 @@ int main(void)
                                     the_least_recently_used_leaf_is_evicted,
                                     a_prefix_over_the_limit_keeps_its_start,
                                     the_user_who_stores_most_is_evicted,
+                                    a_user_stores_only_so_many_models,
                                     the_index_follows_the_files,
                                     failed_writes_cost_only_saves,
                                     a_drop_leaves_no_trace,
