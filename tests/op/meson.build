@@ -38,7 +38,7 @@ op_tests = {
     meson.current_build_dir() / 'capture.safetensors',
   ],
 }
-foreach device : test_devices + op_only_devices
+foreach device : test_devices
   # The stand-in takes minutes over the group "counts", so there it is run by hand, with CK_RUN_CASE=counts.
   # The conformance cases have one such op.
   left_out = device.startswith('standin') ? {'CK_EXCLUDE_TAGS': 'slow'} : {}
@@ -54,6 +54,21 @@ foreach device : test_devices + op_only_devices
       priority: device.startswith('standin') ? 1 : 0,
     )
   endforeach
+endforeach
+
+# The stand-in's other tile layers get random cases of their own, and the fixed ones.
+seed = 10000
+foreach device : op_only_devices
+  test(
+    'op-' + device,
+    with_daemon,
+    args: [device, test_op],
+    env: daemon_environment + {'ATTND_TEST_SEED': seed.to_string(), 'ATTND_TEST_CASES': '100', 'CK_EXCLUDE_TAGS': 'slow'},
+    depends: daemon_depends,
+    suite: ['op', device, 'unsanitized'],
+    timeout: 900,
+  )
+  seed += 1000
 endforeach
 
 # The daemon above uses the CPU's best instruction set. Here each gets random cases of its own, and the fixed ones.
