@@ -11,6 +11,8 @@ _attnd_words() {
         done
     elif ((COMP_CWORD == 1)); then
         "$program" --help | sed -nE 's/^  ([a-z]+)  +[A-Z].*/\1/p'
+    elif ((COMP_CWORD == 2)) && [[ ${COMP_WORDS[1]} == cache && ${COMP_WORDS[2]} != -* ]]; then
+        echo drop
     elif [[ ${COMP_WORDS[COMP_CWORD]} == -* ]]; then
         "$program" "${COMP_WORDS[1]}" --help 2>/dev/null | sed -nE 's/^ +(-., )?(--[a-z0-9-]+).*/\2/p'
     fi

@@ -7,6 +7,8 @@ local -a choices
 if [[ $service == attnctl ]] && ((CURRENT == 2)); then
     choices=(${(f)"$($program --help | sed -nE 's/^  ([a-z]+)  +([A-Z].*)/\1:\2/p')"})
     _describe command choices
+elif [[ $service == attnctl && $words[2] == cache && $PREFIX != -* ]] && ((CURRENT == 3)); then
+    compadd drop
 elif [[ $PREFIX != -* ]]; then
     _files
 elif [[ $service == attnctl ]]; then

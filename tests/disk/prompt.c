@@ -7,9 +7,6 @@
 #include "proto/op/error.h"
 #include "tests/support/harness.h"
 
-/* How many blocks are sealed at a time. */
-#define STEP_BLOCKS 3
-
 struct run {
     const struct prompt *prompt;
     int64_t tokens[PROMPT_MOST_BLOCKS * ATTND_PAGE_TOKENS];
@@ -134,12 +131,13 @@ static attnd_status run_write(struct run *run, int64_t first, int64_t end, bool 
 attnd_status prompt_compute(attnd_client *client, const struct prompt *prompt, bool maps, int64_t *found,
                             attnd_error *error)
 {
+    const int64_t step = MAX(prompt->blocks / 8, 3);
     CLEANUP(run_destroy) struct run run;
 
     run_init(&run, prompt);
     TRY(run_match(&run, client, found, error));
-    for (int64_t first = *found; first < prompt->blocks; first += STEP_BLOCKS) {
-        const int64_t end = MIN(first + STEP_BLOCKS, prompt->blocks), length = end * ATTND_PAGE_TOKENS;
+    for (int64_t first = *found; first < prompt->blocks; first += step) {
+        const int64_t end = MIN(first + step, prompt->blocks), length = end * ATTND_PAGE_TOKENS;
 
         TRY(run_write(&run, first, end, maps, error));
         TRY(attnd_sequence_seal(run.sequence, length, run.tokens, length, error));

@@ -9,7 +9,7 @@ enum {
     PROMPT_PAGE_BYTES = 2048,
     PROMPT_BLOCK_BYTES = PROMPT_LAYERS * PROMPT_PAGE_BYTES,
     PROMPT_ENTRY_BYTES = 8192, /* what a block counts for on disk */
-    PROMPT_MOST_BLOCKS = 512,
+    PROMPT_MOST_BLOCKS = 800,
 };
 
 struct prompt {

@@ -16,9 +16,9 @@
 #define WITNESSES 2
 #define VICTIMS_AT_ONCE 3
 
-/* The prompts have about 1,000 blocks of 4 KiB in all, and the longest does not fit the device. */
+/* The short prompts have about 1,000 blocks of 4 KiB in all, and the longest does not fit the device. */
 #define SMALL_TIERS                                                                             \
-    ARGUMENTS("--user-device-bytes=1M", "--cache-device-bytes=256K", "--cache-host-bytes=128K", \
+    ARGUMENTS("--user-device-bytes=3M", "--cache-device-bytes=256K", "--cache-host-bytes=128K", \
               "--cache-disk-bytes=1M")
 
 static struct place place;
@@ -38,7 +38,7 @@ static attnd_status compute_any(attnd_client *client, unsigned *dice, int64_t *f
     prompt.path = (unsigned)rand_r(dice);
     prompt.blocks = rand_r(dice) % 14 + 1;
     if (!prompt.window && rand_r(dice) % 10 == 0)
-        prompt.blocks = 300;
+        prompt.blocks = PROMPT_MOST_BLOCKS;
     return prompt_compute(client, &prompt, prompt.blocks < 20 && rand_r(dice) % 2, found, error);
 }
 
