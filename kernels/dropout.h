@@ -16,20 +16,28 @@ struct philox_block {
     uint32_t word[4];
 };
 
+#define PHILOX_ROUNDS 10
+
+/* Also advances the key. */
+KERNEL_INLINE struct philox_block philox_round(struct philox_block x, struct philox_key *key)
+{
+    uint64_t first = (uint64_t)0xD2511F53U * x.word[0], second = (uint64_t)0xCD9E8D57U * x.word[2];
+
+    x = (struct philox_block){{(uint32_t)(second >> 32) ^ x.word[1] ^ key->low, (uint32_t)second,
+                               (uint32_t)(first >> 32) ^ x.word[3] ^ key->high, (uint32_t)first}};
+    key->low += 0x9E3779B9U;
+    key->high += 0xBB67AE85U;
+    return x;
+}
+
 /* Philox4x32-10 (Salmon, Moraes, Dror and Shaw, 2011). */
 KERNEL_INLINE struct philox_block philox(struct philox_key key, uint64_t counter_low, uint64_t counter_high)
 {
     struct philox_block x = {{(uint32_t)counter_low, (uint32_t)(counter_low >> 32), (uint32_t)counter_high,
                               (uint32_t)(counter_high >> 32)}};
 
-    for (int round = 0; round < 10; round++) {
-        uint64_t first = (uint64_t)0xD2511F53U * x.word[0], second = (uint64_t)0xCD9E8D57U * x.word[2];
-
-        x = (struct philox_block){{(uint32_t)(second >> 32) ^ x.word[1] ^ key.low, (uint32_t)second,
-                                   (uint32_t)(first >> 32) ^ x.word[3] ^ key.high, (uint32_t)first}};
-        key.low += 0x9E3779B9U;
-        key.high += 0xBB67AE85U;
-    }
+    for (int round = 0; round < PHILOX_ROUNDS; round++)
+        x = philox_round(x, &key);
     return x;
 }
 

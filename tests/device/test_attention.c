@@ -147,6 +147,20 @@ START_TEST(each_decode_variant_is_right)
 }
 END_TEST
 
+/* AMD's blocks then hold one head of a group each, and their lanes draw in place. */
+START_TEST(dropout_over_aligned_keys_is_right)
+{
+    const int64_t dim = 32 << _i;
+    const struct sizes n = {1, 2, 1, 130, 45, dim, dim};
+    attnd_op op = forward_op(ATTND_FP16, n);
+
+    add_every_option(&op, n, 1);
+    op.k_start = 1000;
+    op.q_start = 990;
+    judge_both_passes(op);
+}
+END_TEST
+
 /* Shows runs of keys with long gaps between them, differently for each stretch of 64 queries. */
 static const attnd_tensor *sparse_mask(struct sizes n)
 {
@@ -344,6 +358,7 @@ int main(int argc, char **argv)
     tcase_add_loop_test(tests, each_plain_variant_is_right, 0, ARRAY_SIZE(classes));
     tcase_add_loop_test(tests, each_general_variant_is_right, 0, ARRAY_SIZE(classes));
     tcase_add_loop_test(tests, each_decode_variant_is_right, 0, ARRAY_SIZE(classes));
+    tcase_add_loop_test(tests, dropout_over_aligned_keys_is_right, 0, 4);
     tcase_add_loop_test(tests, empty_tiles_are_skipped_over_long_rows, 0, 3);
     tcase_add_loop_test(tests, an_empty_tile_is_not_read, 0, 4);
     tcase_add_loop_test(tests, a_short_chunk_over_many_keys_is_right, 0, 3);

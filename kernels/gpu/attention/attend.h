@@ -37,6 +37,23 @@ KERNEL_INLINE void scores_complete(const struct block *block, SHARED struct atte
     }
 }
 
+enum {
+    STOPS_EARLY = SHAPES.stops_early && PASS == PASS_FORWARD && !FALLBACK
+};
+
+/* Steps that only other waves see. This one still fetches its rows of them. The scores are not used, so the
+ * compiler leaves out their product. */
+KERNEL_INLINE void stream_drain(struct stream *stream, const struct block *block, const struct resident *q)
+{
+    for (; steps_remain(&stream->steps); stream_advance(stream)) {
+        struct scores unused;
+
+        steps_look_ahead(&stream->steps, block, 0);
+        stream_mma_abt(stream, block, q, 0, &unused);
+        stream_barrier(stream, block);
+    }
+}
+
 /* Adds the block tile's keys to the softmax and the accumulators of this wave's queries. */
 KERNEL_INLINE void attend_keys(const struct block *block, SHARED struct attend_memory *memory,
                                struct softmax *softmax, struct acc *acc)
@@ -53,7 +70,8 @@ KERNEL_INLINE void attend_keys(const struct block *block, SHARED struct attend_m
     scoring_open(&scoring, block, &steps, true);
     stream_await_first();
 
-    for (; steps_remain(&stream.steps); stream_advance(&stream)) {
+    const int32_t end = STOPS_EARLY ? MIN(wave_columns_end(block), steps.end) : steps.end;
+    for (; steps_column(&stream.steps, 0) < end; stream_advance(&stream)) {
         struct scores scores;
 
         steps_look_ahead(&stream.steps, block, 0);
@@ -63,8 +81,9 @@ KERNEL_INLINE void attend_keys(const struct block *block, SHARED struct attend_m
         scores_cap(block, &scoring, &scores);
         scores_finish(block, &scoring, &stream.steps, &scores);
         softmax_step(softmax, &scores, acc);
-        if (scoring_has(&scoring, FEATURE_DROPOUT))
-            dropout_apply(block, wave_step_column(block, &stream.steps, 0), false, &scores);
+        weights_drop(block, &scoring, wave_step_column(block, &stream.steps, 0), false, &scores);
         stream_mma_ab(&stream, block, &scores, 1, acc);
     }
+    if (STOPS_EARLY)
+        stream_drain(&stream, block, &q);
 }

@@ -196,10 +196,16 @@ KERNEL_INLINE int32_t wave_first_dim(const struct block *block)
     return (CHUNKED ? block->block_tile->first_dim : 0) + (int32_t)wave_dim_share(block) * ACC_TILES * TILE;
 }
 
+/* Which share of a step this wave takes, in decode. */
+KERNEL_INLINE uint32_t wave_column_share(const struct block *block)
+{
+    return DIM_WAVES > 1 ? block->wave % COLUMN_WAVES : block->wave;
+}
+
 /* The first of a step's columns that this wave takes. */
 KERNEL_INLINE uint32_t wave_first_column(const struct block *block)
 {
-    return PASS == PASS_DECODE ? block->wave * WAVE_COLUMNS : 0;
+    return PASS == PASS_DECODE ? wave_column_share(block) * WAVE_COLUMNS : 0;
 }
 
 /* The column of an element, given the first of the wave's step. */
@@ -276,4 +282,12 @@ KERNEL_INLINE struct range wave_unmasked_columns(const struct block *block)
 
     return range_uniform((struct range){row_visible(block->block_tile, last).begin,
                                         row_visible(block->block_tile, first).end});
+}
+
+/* The end of the columns that any of this wave's rows sees. */
+KERNEL_INLINE int32_t wave_columns_end(const struct block *block)
+{
+    struct row last = block_tile_row(block, wave_first_row(block) + WAVE_ROWS - 1);
+
+    return uniform(row_visible(block->block_tile, last).end);
 }

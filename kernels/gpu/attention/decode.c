@@ -1,5 +1,6 @@
 /* The forward pass for few queries. A block tile is one tile of rows: the heads of a group, for one query or
- * a few. Its keys are split among blocks, and each step of a block among its waves.
+ * a few. Its keys are split among blocks, and each step of a block among its waves, which may also
+ * share out the dims.
  *
  * The waves' partial results meet in shared memory and the blocks' in the workspace, where the last block to
  * finish merges them. Both merges go in a fixed order, so which block that is changes no bit. A stream that
@@ -25,7 +26,7 @@ struct memory {
     uint32_t arrived;
     union {
         struct attend_memory attend;
-        struct partial_row rows[WAVES][TILE];
+        struct partial_row rows[COLUMN_WAVES][TILE];
     };
 };
 
@@ -51,34 +52,37 @@ KERNEL_INLINE struct partial partials_merge(const struct partial *parts, int cou
     return merged;
 }
 
-KERNEL_INLINE void wave_publish(SHARED struct partial_row *rows, const struct softmax *softmax,
-                                const struct acc *acc)
+KERNEL_INLINE void wave_publish(const struct block *block, SHARED struct memory *memory,
+                                const struct softmax *softmax, const struct acc *acc)
 {
+    SHARED struct partial_row *rows = memory->rows[wave_column_share(block)];
+    const uint32_t first_dim = wave_dim_share(block) * ACC_TILES * TILE;
+
     FOR_EACH (r, LANE_ROWS) {
         float total = softmax_total(softmax, 0, r);
 
-        if (lane_column() == 0)
+        if (lane_column() == 0 && first_dim == 0)
             rows[lane_row(r)].softmax = (f32x2){softmax->running_max[0][r], total};
     }
     FOR_EACH (d, ACC_TILES) {
         FOR_EACH (e, TILE_ELEMENTS) {
             SHARED float *row = (SHARED float *)rows[lane_row(element_row(e))].acc;
 
-            row[d * TILE + lane_column() + element_column(e)] = acc->tile[0][d][e];
+            row[first_dim + d * TILE + lane_column() + element_column(e)] = acc->tile[0][d][e];
         }
     }
 }
 
 KERNEL_INLINE struct partial waves_merge(const SHARED struct memory *memory, uint32_t row, uint32_t quad)
 {
-    struct partial parts[WAVES];
+    struct partial parts[COLUMN_WAVES];
 
-    FOR_EACH (wave, WAVES) {
+    FOR_EACH (wave, COLUMN_WAVES) {
         const SHARED struct partial_row *part = &memory->rows[wave][row];
 
         parts[wave] = (struct partial){part->acc[quad], part->softmax.x, part->softmax.y};
     }
-    return partials_merge(parts, WAVES);
+    return partials_merge(parts, COLUMN_WAVES);
 }
 
 /* How many rows of a block tile may be real, whatever the index tables say. */
@@ -167,7 +171,7 @@ KERNEL void attention(struct attention_arguments arguments)
     block_tile_open(&block);
     attend_keys(&block, &memory->attend, &softmax, &acc);
     shared_barrier();
-    wave_publish(memory->rows[block.wave], &softmax, &acc);
+    wave_publish(&block, memory, &softmax, &acc);
     shared_barrier();
 
     uint32_t quads = block_tile_rows(&block) * QUADS;

@@ -128,6 +128,8 @@ static struct block_grid grid_of(const struct gpu_target *target, const struct j
     const uint32_t rows = SHAPE_BLOCK_ROWS(variant->shape, pass);
     const uint32_t group =
         pass == PASS_KEYS || pass == PASS_BIAS ? 1 : (uint32_t)(job->heads / job->kv_heads);
+    const bool by_head = shapes_of(target)->dropout_by_head && (job->features & FEATURE_DROPOUT) &&
+                         pass != PASS_DECODE && job->seq_q >= rows;
     const uint32_t length = (uint32_t)(pass == PASS_KEYS ? job->seq_k : job->seq_q);
     const int64_t dim = pass == PASS_KEYS      ? MAX(job->dim, job->dim_v)
                         : pass == PASS_QUERIES ? job->dim
@@ -137,7 +139,7 @@ static struct block_grid grid_of(const struct gpu_target *target, const struct j
         .dim_chunks = variant->shape.dim_chunk && pass != PASS_BIAS
                           ? (uint32_t)DIV_UP(dim, variant->shape.dim_chunk)
                           : 1,
-        .head_blocks = DIV_UP(group, rows),
+        .head_blocks = by_head ? group : DIV_UP(group, rows),
         .section_units = pass == PASS_DECODE ? 1 : section_units(target, job),
     };
 

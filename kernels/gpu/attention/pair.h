@@ -142,8 +142,7 @@ KERNEL_INLINE void pair_probabilities(struct pair *pair, const struct block *blo
 
         scores->tile[t][c] = tile_exp2(below * SCORE_LOG2E + pair_bwd_stat(pair, BWD_STAT_SHIFT, t, c));
     }
-    if (scoring_has(scoring, FEATURE_DROPOUT))
-        dropout_apply(block, steps_column(&pair->stream.steps, 0), true, scores);
+    weights_drop(block, scoring, steps_column(&pair->stream.steps, 0), true, scores);
     if (PASS != PASS_BIAS && scoring_has(scoring, FEATURE_SOFTCAP)) {
         FOR_EACH_TILE (t, c)
             sent_store(sent, t, c, scores->tile[t][c] * sent_load(sent, t, c));

@@ -39,5 +39,6 @@ KERNEL_INLINE void mask_apply(const struct mask_loader *loader, const struct blo
             bits[t][r] &= wave_read((uint32_t)(word >> (uint32_t)first % MASK_TILE), t * TILE + lane_row(r));
     }
     FOR_EACH_SCORE (t, c, e)
-        scores->tile[t][c][e] = row_bit(bits[t][element_row(e)], c, e) ? scores->tile[t][c][e] : -INFINITE;
+        scores->tile[t][c][e] = select_by_bit(bits[t][element_row(e)] >> lane_column(),
+                                              c * TILE + element_column(e), scores->tile[t][c][e], -INFINITE);
 }

@@ -35,6 +35,7 @@ struct scoring {
     float scale;           /* as score_rules has it */
     int32_t head;          /* of the queries, when they stream */
     struct range unmasked; /* the columns that the window hides from none of the wave's rows */
+    bool dropout_in_place;
     struct mask_loader mask;
     struct bias_loader bias;
 };
@@ -110,6 +111,7 @@ KERNEL_INLINE void scoring_open(struct scoring *scoring, const struct block *blo
     if (scoring_has(scoring, FEATURE_SOFTCAP))
         scoring->scale = score_rules_of(job, &block->block_tile->span, block->block_tile->heads.begin).scale;
     scoring->bias.runs_end = bias_runs_end(block);
+    scoring->dropout_in_place = dropout_is_in_place(block);
     row_table_fill(block, scoring);
     scoring_prefetch(scoring, block, steps, 0);
 }
@@ -222,4 +224,16 @@ KERNEL_INLINE void scores_finish(const struct block *block, struct scoring *scor
     scoring_prefetch(scoring, block, steps, 1);
     if (UNLIKELY(first < scoring->unmasked.begin || first + WAVE_COLUMNS > scoring->unmasked.end))
         scores_hide_outside_window(block, first, scores);
+}
+
+/* Replaces each dropped weight with its negative, or else with zero. */
+KERNEL_INLINE void weights_drop(const struct block *block, const struct scoring *scoring, int32_t first,
+                                bool negate, struct scores *weights)
+{
+    if (!scoring_has(scoring, FEATURE_DROPOUT))
+        return;
+    if (scoring->dropout_in_place)
+        dropout_apply_in_place(block, first, negate, weights);
+    else
+        dropout_apply_bits(block, first, negate, weights);
 }

@@ -80,7 +80,7 @@ struct shape {
     /* The rest are 0 unless registers or latency call for them. */
     uint16_t dim_chunk; /* dims of the result that a block computes, if not all */
     uint16_t in_lds;    /* dims of the resident rows that wait in shared memory */
-    uint16_t dim_waves; /* forward: waves that hold the same rows, and share out their dims */
+    uint16_t dim_waves; /* forward and decode: waves that hold the same rows, and share out their dims */
     uint16_t lead;      /* steps that asynchronous copies run ahead, if more than 2 */
     bool unpaired;      /* backward, with queries resident: one wave computes both S and dP of its rows */
     bool no_prefetch;   /* a step's bias and mask are loaded where they are used */
@@ -92,6 +92,8 @@ struct shape {
 struct shapes {
     uint32_t lanes;
     uint32_t flops_per_ns; /* that a processor sustains, roughly */
+    bool stops_early;      /* forward: a wave computes nothing past the last key that its rows see */
+    bool dropout_by_head;  /* a block of one head draws faster, since its Philox key is a scalar */
     struct shape forward[DIM_CLASSES], decode[DIM_CLASSES], queries[DIM_CLASSES], keys[DIM_CLASSES],
         bias[DIM_CLASSES];
 };

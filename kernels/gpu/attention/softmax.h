@@ -16,11 +16,16 @@
 #define SOFTMAX_FAR (TYPE == TYPE_FP32 ? 0 : 1024)
 #define LOWEST (-__FLT_MAX__)
 
+/* With one row of a tile in a lane, there are registers to keep what follows from its maximum. */
+#define SOFTMAX_KEEPS_BOUNDS (LANE_ROWS == 1)
+
 struct softmax {
     float unit;
     bool far;
     float running_max[ROW_TILES][LANE_ROWS];
-    float total[ROW_TILES][LANE_ROWS]; /* of this lane's weights */
+    float total[ROW_TILES][LANE_ROWS];  /* of this lane's weights */
+    float bound[ROW_TILES][LANE_ROWS];  /* if kept: the score past which the maximum is raised */
+    float offset[ROW_TILES][LANE_ROWS]; /* if kept: softmax_offset() */
 };
 
 /* What a score is multiplied by to be in natural-log units. */
@@ -75,16 +80,33 @@ KERNEL_INLINE void softmax_raise_max(struct softmax *softmax, struct scores *sco
     softmax->far = wave_any(far);
     FOR_EACH_TILE (t, c)
         scores->tile[t][c] -= tile_of_rows(softmax->running_max[t]) * (softmax->far ? 1.0F : 0.0F);
+    if (SOFTMAX_KEEPS_BOUNDS) {
+        FOR_EACH_ROW (t, r) {
+            softmax->bound[t][r] =
+                softmax->running_max[t][r] + SOFTMAX_THRESHOLD * fast_reciprocal(softmax->unit);
+            softmax->offset[t][r] = softmax_offset(softmax, t, r);
+        }
+    }
+}
+
+KERNEL_INLINE bool softmax_must_raise_max(const struct softmax *softmax, const struct scores *scores)
+{
+    bool passed = softmax->far;
+
+    if (SOFTMAX_KEEPS_BOUNDS) {
+        FOR_EACH_ROW (t, r)
+            passed |= wave_any(lane_max(scores, t, r) > softmax->bound[t][r]);
+        return passed;
+    }
+    FOR_EACH_ROW (t, r)
+        passed |= (lane_max(scores, t, r) - softmax->running_max[t][r]) * softmax->unit > SOFTMAX_THRESHOLD;
+    return wave_any(passed);
 }
 
 /* Turns a step's scores into weights, and rescales the accumulators when a maximum rises. */
 KERNEL_INLINE void softmax_step(struct softmax *softmax, struct scores *scores, struct acc *acc)
 {
-    bool passed = softmax->far;
-
-    FOR_EACH_ROW (t, r)
-        passed |= (lane_max(scores, t, r) - softmax->running_max[t][r]) * softmax->unit > SOFTMAX_THRESHOLD;
-    if (UNLIKELY(wave_any(passed)))
+    if (UNLIKELY(softmax_must_raise_max(softmax, scores)))
         softmax_raise_max(softmax, scores, acc);
 
     FOR_EACH (t, ROW_TILES) {
@@ -92,7 +114,7 @@ KERNEL_INLINE void softmax_step(struct softmax *softmax, struct scores *scores, 
         f32x2 pairs[LANE_ROWS]; /* CDNA adds two at a time */
 
         FOR_EACH (r, LANE_ROWS) {
-            offsets[r] = softmax_offset(softmax, t, r);
+            offsets[r] = SOFTMAX_KEEPS_BOUNDS ? softmax->offset[t][r] : softmax_offset(softmax, t, r);
             pairs[r] = -0.0F;
         }
         FOR_EACH (c, COLUMN_TILES) {
@@ -104,6 +126,12 @@ KERNEL_INLINE void softmax_step(struct softmax *softmax, struct scores *scores, 
         }
         FOR_EACH (r, LANE_ROWS)
             softmax->total[t][r] += pairs[r].x + pairs[r].y;
+    }
+
+    /* Or AMD's compiler adds the weights after dropout, and copies them all in every job. */
+    if (GENERAL) {
+        FOR_EACH_ROW (t, r)
+            softmax->total[t][r] = BIT_CAST(float, lane_pinned(BIT_CAST(uint32_t, softmax->total[t][r])));
     }
 }
 

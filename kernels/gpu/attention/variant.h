@@ -17,7 +17,9 @@ enum {
     WAVE_ROWS = SHAPE.rows,
     BLOCK_ROWS = SHAPE_BLOCK_ROWS(SHAPE, PASS),
     STEP = SHAPE.step,
-    WAVE_COLUMNS = PASS == PASS_DECODE ? STEP / WAVES : STEP, /* the streamed rows that one wave sees */
+    DIM_WAVES = MAX(SHAPE.dim_waves, 1),
+    COLUMN_WAVES = PASS == PASS_DECODE ? WAVES / DIM_WAVES : 1, /* that share out a step */
+    WAVE_COLUMNS = STEP / COLUMN_WAVES,                         /* the streamed rows that one wave sees */
     SHARED_BYTES = SHAPE.shared_kib * 1024,
     GENERAL = class_limits[DIM_CLASS].general,
     TILE_FP16 = TYPE == TYPE_FP16,
@@ -27,7 +29,6 @@ enum {
 
     DIM = class_limits[DIM_CLASS].dim,
     DIM_V = class_limits[DIM_CLASS].dim_v,
-    DIM_WAVES = MAX(SHAPE.dim_waves, 1),
     CHUNKED = SHAPE.dim_chunk != 0,
     DIM_CHUNK = CHUNKED ? SHAPE.dim_chunk : BACKWARD ? DIM : DIM_V,
     LDS_DIM = FALLBACK ? DIM_CHUNK : ROUND_UP(DIM, 64),

@@ -117,6 +117,10 @@ foreach target : gpu_targets
       endif
       # A barrier on these chips need not wait for loads in flight. clang-19 assumes that it must on RDNA3.
       compile += ['-Xclang', '-target-feature', '-Xclang', '+back-off-barrier']
+      # clang-19 can narrow two 64-bit products to 32 bits as it joins them in a vector, which spoils Philox.
+      if gpu_clang.version().version_compare('<22')
+        compile += '-fno-slp-vectorize'
+      endif
       foreach bound : [
         'amdgpu-flat-work-group-size=1,@0@'.format(settings['threads']),
         'amdgpu-waves-per-eu=@0@'.format(settings['resident']),

@@ -104,6 +104,14 @@ KERNEL_INLINE uint32_t wave_uniform(uint32_t value)
     return (uint32_t)__builtin_amdgcn_readfirstlane((int)value);
 }
 
+/* Two instructions. The compiler would otherwise make a comparison of it, which takes three. */
+KERNEL_INLINE float select_by_bit(uint32_t bits, int n, float if_set, float otherwise)
+{
+    const uint32_t mask = lane_pinned((uint32_t)((int32_t)(bits << (31 - n)) >> 31));
+
+    return BIT_CAST(float, (BIT_CAST(uint32_t, if_set) & mask) | (BIT_CAST(uint32_t, otherwise) & ~mask));
+}
+
 KERNEL_INLINE float fast_exp2(float x)
 {
     return __builtin_amdgcn_exp2f(x);

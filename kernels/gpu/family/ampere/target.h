@@ -97,6 +97,11 @@ KERNEL_INLINE uint32_t wave_uniform(uint32_t value)
     return wave_read(value, 0);
 }
 
+KERNEL_INLINE float select_by_bit(uint32_t bits, int n, float if_set, float otherwise)
+{
+    return bits & 1U << n ? if_set : otherwise;
+}
+
 KERNEL_INLINE float fast_exp2(float x)
 {
     return __nvvm_ex2_approx_ftz_f(x);

@@ -6,6 +6,8 @@
 static const struct shapes cdna2_shapes = {
     .lanes = 64,
     .flops_per_ns = 1000,
+    .stops_early = true,
+    .dropout_by_head = true,
 
     .forward[CLASS_48] = BLOCK(4, 32, 64, 19),
     .forward[CLASS_64] = BLOCK(4, 32, 64, 19),
@@ -27,8 +29,8 @@ static const struct shapes cdna2_shapes = {
     .forward[CLASS_FALLBACK_FP32] = BLOCK(4, 16, 32, 29, .dim_chunk = 64, .no_prefetch = true),
 
     .decode[CLASS_64_GENERAL] = BLOCK(4, 16, 64, 20),
-    .decode[CLASS_128_GENERAL] = BLOCK(2, 16, 32, 18),
-    .decode[CLASS_256_GENERAL] = BLOCK(2, 16, 32, 34, .no_prefetch = true),
+    .decode[CLASS_128_GENERAL] = BLOCK(4, 16, 32, 22, .dim_waves = 2),
+    .decode[CLASS_256_GENERAL] = BLOCK(4, 16, 16, 21, .dim_waves = 4),
     .decode[CLASS_FALLBACK] = BLOCK(2, 16, 32, 18, .dim_chunk = 128, .no_prefetch = true),
     .decode[CLASS_FALLBACK_FP32] = BLOCK(2, 16, 32, 28, .dim_chunk = 64, .no_prefetch = true),
 
