@@ -48,24 +48,14 @@ subdir('release')
 subdir('service')
 subdir('disk')
 
-# The ISA checks run the plain variants at dims 64 and 128. A daemon also needs a few modules to start.
-isa_depends = [attnd, attnctl] + (standin_targets.length() > 0 ? [standin_library] : [])
-foreach stem, module : standin_modules
-  name = stem.split('.')[0]
-  is_variant = name.contains('16_') or name.contains('fp32')
-  if not is_variant or name.split('_')[-1] in ['64', '128'] or name.endswith('bf16_64_general')
-    isa_depends += module
-  endif
-endforeach
-
-# Loops can be examined only where the stand-in runs.
+print_launches = executable('print_launches', 'print_launches.c', dependencies: gpu_kernels)
 foreach target : gpu_targets
   if target.startswith('gfx')
     test(
       'isa-' + target,
       find_program('test_isa.py'),
-      args: [meson.project_build_root(), target] + (target in ['gfx90a', 'gfx1100'] and target in standin_targets ? [] : ['Scratch']),
-      depends: isa_depends,
+      args: [meson.project_build_root(), target] + (target in ['gfx90a', 'gfx1100'] ? [] : ['Scratch']),
+      depends: print_launches,
       suite: 'isa',
       timeout: 300,
     )

@@ -4,6 +4,7 @@
 usage: test_isa.py BUILD CHIP [TEST...]
 """
 
+import dataclasses
 import functools
 import itertools
 import re
@@ -14,24 +15,59 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "scripts"))
 
 from isa.chip import CHIPS
-from isa.estimate import passes_of
+from isa.estimate import estimate
+from isa.job import Job, causal_job, decode_job, plan_of
 from isa.listing import Kind, embedded_code_objects, kernels_in
-from isa.survey import Job
+from isa.memory import lds_cycles
 
 BUILD, CHIP = Path(sys.argv[1]), CHIPS[sys.argv[2]]
-FORWARD_SHARE = 0.80 if CHIP.name == "gfx90a" else 0.85
-BACKWARD_SHARE = 0.55
+
+# The least matrix share in fp16, in percent, by dim and options.
+TARGETS = ("gfx90a", "gfx1100")
+LEAST_SHARES = {
+    (64,): (70, 78),
+    (128,): (82, 87),
+    (40,): (48, 61),
+    (80,): (62, 68),
+    (96,): (75, 83),
+    (160,): (83, 87),
+    (512,): (80, 78),
+    (64, "mask"): (60, 71),
+    (64, "bias"): (60, 71),
+    (128, "mask"): (73, 80),
+    (128, "bias"): (73, 80),
+    (128, "dropout"): (55, 70),
+    (128, "causal"): (70, 80),
+    (128, "backward"): (55, 55),
+}
 BF16_ALLOWANCE = 0.05
 
 
 @functools.cache
-def passes(dtype, dim):
-    return passes_of(BUILD, CHIP, Job(dtype, dim, backward=True))
+def estimate_of(job):
+    return estimate(CHIP, job, plan_of(BUILD, CHIP, job), quick=job.queries == job.keys == Job.keys)
+
+
+def every_kernel():
+    return kernels_in(*embedded_code_objects(BUILD, CHIP))
+
+
+class Method(unittest.TestCase):
+    def test_bank_conflicts_are_counted(self):
+        for stride, cycles in ((0, 1), (4, 1), (8, 2), (128, 32), (132, 1)):
+            addresses = tuple(lane * stride for lane in range(32))
+            self.assertEqual(lds_cycles(addresses, 4, False), (cycles, 1))
+
+    def test_the_waves_compute_each_product_of_their_block_once(self):
+        job = Job("fp16", 128)
+        (run,) = estimate_of(job).runs
+        self.assertEqual(run.whole.matrix_macs * run.weight, job.necessary_macs)
+        self.assertEqual(run.loop.matrix_macs * 4, run.whole.matrix_macs)
 
 
 class Scratch(unittest.TestCase):
     def test_no_kernel_uses_scratch_memory(self):
-        kernels = [kernel for path in embedded_code_objects(BUILD, CHIP) for kernel in kernels_in(path)]
+        kernels = every_kernel()
         self.assertGreater(len(kernels), 0)
         self.assertEqual(
             {k.module: k.scratch_bytes for k in kernels if k.scratch_bytes or k.has_dynamic_stack}, {}
@@ -45,10 +81,10 @@ class Ordering(unittest.TestCase):
     CACHE_EMPTIED = "buffer_wbinvl1" if CHIP.name == "gfx90a" else "buffer_gl1_inv"
 
     def around_each_atomic(self):
-        kernels = [kernel for path in embedded_code_objects(BUILD, CHIP) for kernel in kernels_in(path)]
+        kernels = every_kernel()
         found = []
         for kernel in (kernel for kernel in kernels if not re.match("forward|queries|keys", kernel.module)):
-            code = kernel.instructions()
+            code = kernel.instructions
             found += [(kernel, code[:n], code[n:]) for n, i in enumerate(code) if "_atomic" in i.opcode]
         self.assertTrue(any(kernel.module.startswith("decode") for kernel, _, _ in found))
         return found
@@ -61,7 +97,8 @@ class Ordering(unittest.TestCase):
             with self.subTest(kernel.module):
                 barrier = max(n for n, i in enumerate(before) if i.kind is Kind.BARRIER)
                 every_wave = itertools.takewhile(
-                    lambda i: i.kind is not Kind.GLOBAL_STORE and i.target is None, reversed(before[:barrier])
+                    lambda i: i.kind is not Kind.GLOBAL_STORE and "branch" not in i.opcode,
+                    reversed(before[:barrier]),
                 )
                 self.assertRegex(text(every_wave), self.STORES_DONE)
                 self.assertRegex(
@@ -70,70 +107,89 @@ class Ordering(unittest.TestCase):
 
 
 class Loops(unittest.TestCase):
-    def check_each(self, check, names=("forward", "backward")):
-        for each in (each for dtype in ("fp16", "bf16") for dim in (64, 128) for each in passes(dtype, dim)):
-            for estimate in each.estimates if each.name in names else ():
-                with self.subTest(estimate.kernel.module):
-                    check(estimate)
+    def check_each(self, check, passes=((), ("backward",))):
+        for dim, options in itertools.product((64, 128), passes):
+            for run in estimate_of(Job("fp16", dim, options)).runs:
+                with self.subTest(run.launch.kernel.module):
+                    check(run)
 
     def test_a_simd_holds_two_waves(self):
-        self.check_each(lambda estimate: self.assertGreaterEqual(estimate.waves, 2))
+        self.check_each(lambda run: self.assertGreaterEqual(run.waves, 2))
 
     def test_no_bank_conflicts(self):
-        def check(estimate):
-            self.assertTrue(estimate.launch.accesses)
-            self.assertEqual([a for a in estimate.launch.accesses if a.cycles != a.phases], [])
-
-        self.check_each(check)
+        self.check_each(lambda run: self.assertEqual(run.loop.conflict_factor, 1))
 
     def test_tiles_are_loaded_128_bits_at_a_time(self):
-        def check(estimate):
-            loads = [i for i in estimate.instructions if i.kind is Kind.GLOBAL_LOAD]
-            self.assertTrue(loads)
-            self.assertEqual([load for load in loads if not load.is_wide_load], [])
+        """The keys pass also loads its queries' statistics, a word in each lane."""
+
+        def check(run):
+            sizes = {i.parts[1] for i, _ in run.loop.instructions if i.kind is Kind.GLOBAL_LOAD}
+            self.assertEqual(sizes, {4, 16} if run.launch.kernel.module.startswith("keys") else {16})
 
         self.check_each(check)
 
-    def test_all_of_an_iterations_products_run_while_a_load_is_in_flight(self):
-        def check(estimate):
-            for iteration in estimate.iterations:
-                products = sum(i.kind is Kind.MATRIX for i in iteration)
-                for place in (place for place, i in enumerate(iteration) if i.is_wide_load):
-                    onward = iteration[place + 1 :] + iteration[:place]
-                    wait = next(n for n, i in enumerate(onward) if "vmcnt" in i.operands)
-                    self.assertEqual(sum(i.kind is Kind.MATRIX for i in onward[:wait]), products)
+    def test_all_of_a_steps_products_run_while_a_load_is_in_flight(self):
+        def check(run):
+            for trace in run.loop.traces:
+                code = [executed.instruction for executed in trace] * 2
+                for place in (place for place, i in enumerate(code[: len(trace)]) if i.is_wide_load):
+                    step = code[place : code.index(code[place], place + 1)]
+                    wait = next(n for n, i in enumerate(step) if re.search("vmcnt|loadcnt", str(i)))
+                    self.assertNotIn(Kind.MATRIX, {i.kind for i in step[wait:]})
 
         self.check_each(check)
 
     def test_forward_writes_to_lds_only_what_it_loads(self):
         """So P does not pass through it."""
 
-        def check(estimate):
-            written = [i.lds_parts for i in estimate.instructions if i.kind is Kind.LDS_WRITE]
-            loaded_bytes = 16 * sum(i.is_wide_load for i in estimate.instructions)
-            self.assertEqual(sum(parts * size for parts, size in written), loaded_bytes)
-            self.assertEqual(estimate.count(Kind.SHUFFLE), 0)
+        def moved_bytes(run, kind):
+            return sum(i.parts[0] * i.parts[1] * n for i, n in run.loop.instructions if i.kind is kind)
 
-        self.check_each(check, ["forward"])
+        def check(run):
+            self.assertEqual(moved_bytes(run, Kind.LDS_WRITE), moved_bytes(run, Kind.GLOBAL_LOAD))
+            self.assertEqual(run.loop.count(Kind.SHUFFLE), 0)
 
-    def test_a_usual_iteration_masks_nothing(self):
+        self.check_each(check, [()])
+
+    def test_a_usual_step_masks_nothing(self):
         """A mask takes a comparison for each score, and a score takes one exponential."""
 
-        def check(estimate):
-            comparisons = sum(i.opcode.startswith("v_cmp") for i in estimate.instructions) / len(
-                estimate.iterations
-            )
-            self.assertLess(comparisons, estimate.count(Kind.TRANSCENDENTAL) / 4)
+        def check(run):
+            comparisons = sum(n for opcode, n in run.loop.opcodes().items() if opcode.startswith("v_cmp"))
+            self.assertLess(comparisons, run.loop.count(Kind.TRANSCENDENTAL) / 4)
 
         self.check_each(check)
 
-    def test_matrix_share_at_dim_128(self):
-        for fp16, bf16, least in zip(
-            passes("fp16", 128), passes("bf16", 128), (FORWARD_SHARE, BACKWARD_SHARE), strict=True
-        ):
-            with self.subTest(fp16.name):
-                self.assertGreaterEqual(fp16.matrix_share, least)
-                self.assertGreaterEqual(bf16.matrix_share, fp16.matrix_share - BF16_ALLOWANCE)
+    def test_dropout_draws_each_block_once_with_whole_products(self):
+        """Eight scores take a block, and a block 20 products of 64 bits, of which four may be shared."""
+        (run,) = estimate_of(Job("fp16", 128, ("dropout",))).runs
+        products = sum(n for opcode, n in run.loop.opcodes().items() if re.match("v_mad_(co_)?u64", opcode))
+        blocks = run.loop.count(Kind.TRANSCENDENTAL) / 8
+        self.assertTrue(16 <= products / blocks <= 20, products / blocks)
+
+    def test_decode_reads_k_and_v_once_with_two_waves_a_simd(self):
+        for dim in (64, 128, 256, 576):
+            with self.subTest(dim):
+                decode = estimate_of(dataclasses.replace(decode_job("fp16", dim), keys=64))
+                self.assertEqual(decode.kv_reads, 1)
+                self.assertGreaterEqual(decode.runs[0].waves, 2)
+
+
+class Shares(unittest.TestCase):
+    def test_each_job_reaches_its_share(self):
+        for (dim, *options), shares in LEAST_SHARES.items():
+            with self.subTest(dim=dim, options=options):
+                if options == ["causal"]:
+                    share = estimate_of(causal_job("fp16", dim)).whole_share
+                else:
+                    share = estimate_of(Job("fp16", dim, tuple(options))).loop_share
+                self.assertGreaterEqual(100 * share, shares[TARGETS.index(CHIP.code_target)])
+
+    def test_bf16_is_about_as_fast(self):
+        for options in ((), ("backward",)):
+            with self.subTest(options):
+                fp16, bf16 = (estimate_of(Job(dtype, 128, options)) for dtype in ("fp16", "bf16"))
+                self.assertGreaterEqual(bf16.loop_share, fp16.loop_share - BF16_ALLOWANCE)
 
 
 if __name__ == "__main__":

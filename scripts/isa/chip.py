@@ -4,12 +4,6 @@ import dataclasses
 import re
 from pathlib import Path
 
-LDS_BYTES_A_CYCLE = 128
-MATRIX_MACS_A_CYCLE = 128  # in 16-bit types, on both chips
-
-TRANSCENDENTAL = re.compile(r"v_(exp|log|rcp|rsq|sqrt|sin|cos)_")
-QUARTER_RATE = re.compile(r"v_(mul_lo_u32|mul_hi_[ui]32$|mad_[ui]64_[ui]32)")
-
 
 @dataclasses.dataclass(frozen=True)
 class Chip:
@@ -18,8 +12,10 @@ class Chip:
     registers: int  # of a SIMD, for each lane
     register_granule: int
     wave_lanes: int
+    matrix_macs: int  # in a cycle, at best, in fp16
+    matrix_cycles: int  # the least that a matrix instruction takes
     vector_cycles: int  # of a full-rate instruction; a packed or dual-issued pair counts as one
-    simds_on_lds: int  # that share LDS_BYTES_A_CYCLE
+    simds_on_lds: int  # that share the LDS's 128 bytes a cycle
     simds: int  # that share lds_bytes, and over which a block's waves are spread
     lds_bytes: int
     max_waves: int  # on a SIMD
@@ -34,13 +30,19 @@ class Chip:
 
 
 # Chip's fields from wave_lanes on.
-_FAMILIES = {"CDNA2": (64, 4, 4, 4, 64 << 10, 8), "RDNA3": (32, 1, 2, 4, 128 << 10, 16)}
-_FAMILIES |= dict.fromkeys(("RDNA2", "RDNA4"), _FAMILIES["RDNA3"])
-_GRANULES = 64  # in a register file, in both families
+_CODE_TARGETS = {
+    "gfx90a": (64, 128, 32, 4, 4, 4, 64 << 10, 8),
+    "gfx942": (64, 256, 16, 4, 4, 4, 64 << 10, 8),
+    "gfx950": (64, 512, 16, 4, 4, 4, 160 << 10, 8),
+    "gfx1030": (32, 64, 1, 1, 2, 4, 128 << 10, 16),
+    "gfx1100": (32, 128, 32, 1, 2, 4, 128 << 10, 16),
+    "gfx1200": (32, 256, 16, 1, 2, 4, 128 << 10, 16),
+}
+_GRANULES = 64  # in a register file
 _TABLE = (Path(__file__).resolve().parents[2] / "kernels/gpu/chips.def").read_text()
 CHIPS = {
-    name: Chip(name, target, int(registers), int(registers) // _GRANULES, *_FAMILIES[family])
-    for name, _, family, target, *_, registers in (
+    name: Chip(name, target, int(registers), int(registers) // _GRANULES, *_CODE_TARGETS[target])
+    for name, _, _, target, *_, registers in (
         row.split(", ") for row in re.findall(r"\nCHIP\((.*)\)", _TABLE)
     )
 }

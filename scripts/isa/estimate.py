@@ -1,102 +1,123 @@
-"""A kernel's cycles for one iteration of its main loop, and from those the matrix share of a pass."""
+"""Cycles from the instructions that waves execute, and from those a job's matrix share."""
 
 import collections
 import dataclasses
 import functools
-from pathlib import Path
 
 from .chip import Chip
-from .listing import Instruction, Kernel, Kind, kernels_in
-from .loop import usual_iterations
-from .survey import Job, Launch, launches_of
+from .job import Job, Plan
+from .listing import Instruction, Kind
+from .trace import Executed, Launch, Trace, block_traces
+
+
+@dataclasses.dataclass(frozen=True)
+class Tally:
+    """Of some waves' instructions, added up."""
+
+    chip: Chip
+    traces: list[Trace]
+
+    @functools.cached_property
+    def counts(self) -> collections.Counter[Executed]:
+        return collections.Counter(executed for trace in self.traces for executed in trace)
+
+    @property
+    def instructions(self) -> list[tuple[Instruction, int]]:
+        return [(executed.instruction, count) for executed, count in self.counts.items()]
+
+    def count(self, kind: Kind) -> int:
+        return sum(count for instruction, count in self.instructions if instruction.kind is kind)
+
+    def opcodes(self) -> collections.Counter[str]:
+        counts = collections.Counter[str]()
+        for instruction, count in self.instructions:
+            counts[instruction.opcode] += count
+        return counts
+
+    @property
+    def matrix_macs(self) -> int:
+        return sum(instruction.matrix_macs(self.chip) * count for instruction, count in self.instructions)
+
+    @property
+    def alu_cycles(self) -> int:
+        """Matrix and other vector instructions, with no overlap."""
+        return sum(instruction.alu_cycles(self.chip) * count for instruction, count in self.instructions)
+
+    @property
+    def lds_cycles(self) -> int:
+        """Of all the SIMDs that share an LDS, conflicts included."""
+        return sum(each.lds_cycles * count for each, count in self.counts.items()) * self.chip.simds_on_lds
+
+    @property
+    def conflict_factor(self) -> float:
+        least = sum(each.least_lds_cycles * count for each, count in self.counts.items())
+        return self.lds_cycles / self.chip.simds_on_lds / least
+
+    @property
+    def cycles(self) -> int:
+        return max(self.alu_cycles, self.lds_cycles)
+
+
+def second_quarter(trace: Trace) -> Trace:
+    """By its matrix instructions. That is whole steps of the main loop, away from its start and end."""
+    products = [place for place, executed in enumerate(trace) if executed.instruction.kind is Kind.MATRIX]
+    return trace[products[len(products) // 4] : products[len(products) // 2]] if products else []
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    launch: Launch
+    whole: Tally
+    loop: Tally
+
+    @property
+    def weight(self) -> float:
+        """How many of the launch's waves each followed one stands for."""
+        return self.launch.blocks * self.launch.waves / len(self.whole.traces)
+
+    @property
+    def waves(self) -> float:
+        """That a SIMD holds."""
+        launch = self.launch
+        return self.whole.chip.waves(launch.kernel.vector_registers, launch.threads, launch.lds_bytes)
 
 
 @dataclasses.dataclass(frozen=True)
 class Estimate:
-    """Counts and cycles are the mean over a block's waves."""
+    """Products that are computed twice, on padding or on hidden scores count against a share."""
 
     chip: Chip
-    kernel: Kernel
-    launch: Launch
-    iterations: list[list[Instruction]]
-
-    @property
-    def waves(self) -> float:
-        return self.chip.waves(self.kernel.vector_registers, self.launch.threads, self.launch.lds_bytes)
-
-    @property
-    def instructions(self) -> list[Instruction]:
-        return [instruction for iteration in self.iterations for instruction in iteration]
-
-    def count(self, kind: Kind) -> float:
-        return sum(instruction.kind is kind for instruction in self.instructions) / len(self.iterations)
-
-    def opcodes(self) -> dict[str, float]:
-        counts = collections.Counter(instruction.opcode for instruction in self.instructions)
-        return {opcode: count / len(self.iterations) for opcode, count in counts.most_common()}
-
-    @property
-    def matrix_cycles(self) -> float:
-        return sum(i.alu_cycles(self.chip) for i in self.instructions if i.kind is Kind.MATRIX) / len(
-            self.iterations
-        )
-
-    @property
-    def alu_cycles(self) -> float:
-        """Matrix and other vector instructions, with no overlap."""
-        return sum(instruction.alu_cycles(self.chip) for instruction in self.instructions) / len(
-            self.iterations
-        )
-
-    @property
-    def lds_cycles(self) -> float:
-        """Of all the SIMDs that share an LDS, conflicts included."""
-        total = 0.0
-        for instruction in self.instructions:
-            cycles: float = instruction.lds_cycles(self.chip)
-            if instruction.kind in (Kind.LDS_READ, Kind.LDS_WRITE):
-                cycles *= self.launch.conflict_factor(
-                    instruction.kind is Kind.LDS_WRITE, instruction.lds_parts[1]
-                )
-            total += cycles
-        return total / len(self.iterations) * self.chip.simds_on_lds
-
-    @property
-    def busy_share(self) -> float:
-        """The part of the loop's cycles that go to matrix instructions, necessary or not."""
-        return self.matrix_cycles / max(self.alu_cycles, self.lds_cycles)
-
-
-@dataclasses.dataclass(frozen=True)
-class Pass:
-    name: str
     job: Job
-    estimates: list[Estimate]
+    runs: list[Run]
+    kv_reads: float  # how many times the waves that were followed read K and V
+
+    def share_of(self, cycles: float) -> float:
+        return self.job.necessary_macs / self.chip.matrix_macs / cycles
 
     @property
-    def matrix_share(self) -> float:
-        """Products that are computed twice count against it."""
-        necessary = (5 if self.name == "backward" else 2) * self.job.product_macs
-        return necessary / sum(
-            estimate.launch.matrix_macs / estimate.busy_share for estimate in self.estimates
-        )
+    def loop_share(self) -> float:
+        return self.share_of(sum(4 * run.loop.cycles * run.weight for run in self.runs))
+
+    @property
+    def whole_share(self) -> float:
+        return self.share_of(sum(run.whole.cycles * run.weight for run in self.runs))
 
 
-@functools.cache
-def main_loop(path: Path, name: str, chip: Chip, threads: int) -> tuple[Kernel, list[list[Instruction]]]:
-    kernel = next(kernel for kernel in kernels_in(path) if kernel.name == name)
-    return kernel, usual_iterations(kernel.instructions(), chip, threads)
+def blocks_to_follow(job: Job, launch: Launch) -> list[int]:
+    """Their mean is that of all. In a causal job, the work falls evenly from the first block to the last."""
+    if job.queries == 1:
+        return list(range(launch.blocks))
+    return [0, launch.blocks - 1] if "causal" in job.options else [0]
 
 
-def estimate_launch(build: Path, chip: Chip, launch: Launch) -> Estimate:
-    path = build / f"kernels/gpu/embed/{launch.module}.{chip.code_target}.hsaco"
-    kernel, iterations = main_loop(path, launch.kernel, chip, launch.threads)
-    if not iterations or not all(iterations):
-        raise LookupError(f"{launch.module} on {chip.name}: found no main loop")
-    return Estimate(chip, kernel, launch, iterations)
-
-
-def passes_of(build: Path, chip: Chip, job: Job) -> list[Pass]:
-    """The forward pass, which is one kernel, and then the backward pass if the job has one."""
-    forward, *backward = (estimate_launch(build, chip, launch) for launch in launches_of(build, chip, job))
-    return [Pass("forward", job, [forward])] + [Pass("backward", job, backward)] * job.backward
+def estimate(chip: Chip, job: Job, plan: Plan, quick: bool = False) -> Estimate:
+    """A `quick` one follows only the first wave of each half of a block. Where every wave sees every key,
+    those two have the most to do, so its shares are no higher."""
+    runs = []
+    for launch in plan.launches:
+        waves = range(0, launch.waves, launch.waves // 2 if quick else 1)
+        blocks = blocks_to_follow(job, launch)
+        traces = [trace for block in blocks for trace in block_traces(launch, block, waves, plan.memory)]
+        runs.append(Run(launch, Tally(chip, traces), Tally(chip, list(map(second_quarter, traces)))))
+    kv_bytes = sum(plan.memory.bytes_read[address >> 32] for address in plan.kv_addresses)
+    return Estimate(chip, job, runs, kv_bytes / job.kv_bytes)

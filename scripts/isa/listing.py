@@ -5,13 +5,15 @@ import enum
 import functools
 import re
 import shutil
+import struct
 import subprocess
 from pathlib import Path
 
-from .chip import LDS_BYTES_A_CYCLE, MATRIX_MACS_A_CYCLE, QUARTER_RATE, TRANSCENDENTAL, Chip
+from .chip import Chip
 
-LINE = re.compile(r"\s+(\w+)\s*(.*?)\s*// ([0-9A-F]+):")
-LDS_ACCESS = re.compile(r"ds_(read|load|write|store)(2|_2addr)?(?:st64|_stride64)?_[biu](\d+)")
+LINE = re.compile(r"^\t(\w+) *((?:[^/\n]*[^/\s])?) *// ([0-9A-F]+):", re.MULTILINE)
+QUARTER_RATE = re.compile(r"v_(mul_lo_u32|mul_hi_[ui]32$|mad_(co_)?[ui]64_[ui]32)")
+ACCESS_BYTES = {"byte": 1, "short": 2, "dword": 4}
 
 
 class Kind(enum.Enum):
@@ -28,15 +30,15 @@ class Kind(enum.Enum):
 
 
 KINDS = [
-    (re.compile(r"v_(mfma|wmma)_"), Kind.MATRIX),
-    (TRANSCENDENTAL, Kind.TRANSCENDENTAL),
+    (re.compile(r"v_(mfma_|wmma_|dot2c?_f32|fmac_f32_dpp)"), Kind.MATRIX),  # the last two are RDNA2's
+    (re.compile(r"v_(s_)?(exp|log|rcp|rsq|sqrt|sin|cos)_"), Kind.TRANSCENDENTAL),
     (re.compile(r"v_"), Kind.VECTOR),
     (re.compile(r"ds_(read|load)"), Kind.LDS_READ),
     (re.compile(r"ds_(b?permute|swizzle)"), Kind.SHUFFLE),
     (re.compile(r"ds_"), Kind.LDS_WRITE),
     (re.compile(r"(global|flat|buffer|scratch)_load"), Kind.GLOBAL_LOAD),
     (re.compile(r"(global|flat|buffer|scratch)_(store|atomic)"), Kind.GLOBAL_STORE),
-    (re.compile(r"s_barrier"), Kind.BARRIER),
+    (re.compile(r"s_barrier(_wait)?$"), Kind.BARRIER),
 ]
 
 
@@ -45,45 +47,64 @@ def kind_of(opcode: str) -> Kind:
     return next((kind for pattern, kind in KINDS if pattern.match(opcode)), Kind.SCALAR)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(eq=False)
 class Instruction:
     address: int
     opcode: str
     operands: str
 
-    @property
+    def __str__(self) -> str:
+        return f"{self.address:#x} {self.opcode} {self.operands}"
+
+    @functools.cached_property
     def kind(self) -> Kind:
         return kind_of(self.opcode)
 
     @property
-    def target(self) -> int | None:
+    def halves(self) -> list["Instruction"]:
+        """Two if it is dual-issued."""
+        texts = f"{self.opcode} {self.operands}".split(" :: ")
+        return [Instruction(self.address, *text.split(" ", 1)) for text in texts]
+
+    @property
+    def arguments(self) -> tuple[list[str], dict[str, str]]:
+        """The operands, and the modifiers that follow them."""
+        *operands, last = self.operands.split(", ")
+        last, *modifiers = last.split(" ")
+        return [*operands, last], dict(modifier.partition(":")[::2] for modifier in modifiers)
+
+    @functools.cached_property
+    def target(self) -> int:
         """Where a branch goes."""
-        if not self.opcode.startswith(("s_branch", "s_cbranch")):
-            return None
-        words = (int(self.operands) ^ 0x8000) - 0x8000
-        return self.address + 4 + 4 * words
+        return self.address + 4 + 4 * ((int(self.operands) ^ 0x8000) - 0x8000)
+
+    @functools.cached_property
+    def parts(self) -> tuple[int, int]:
+        """How many accesses a lane makes in a load or store, and the bytes of each."""
+        count = 2 if re.match(r"ds_[a-z]+_?2", self.opcode) else 1
+        if bits := re.search(r"_[biu](\d+)", self.opcode):
+            return count, int(bits[1]) // 8
+        unit, times = re.findall(r"(byte|short|dword)x?(\d*)", self.opcode)[0]
+        return count, ACCESS_BYTES[unit] * int(times or 1)
 
     @property
     def is_wide_load(self) -> bool:
-        return self.opcode in ("global_load_dwordx4", "global_load_b128")
+        return self.kind is Kind.GLOBAL_LOAD and self.parts[1] == 16
 
     @property
-    def lds_parts(self) -> tuple[int, int]:
-        """How many accesses a lane makes, and the bytes of each."""
-        access = LDS_ACCESS.match(self.opcode)
-        return (2 if access[2] else 1, int(access[3]) // 8) if access else (1, 4)
+    def is_spill(self) -> bool:
+        return bool(re.match(r"scratch_|buffer_\w+ \S+, off, ", f"{self.opcode} {self.operands}"))
 
-    def lds_cycles(self, chip: Chip) -> int:
-        """Without bank conflicts."""
-        if not self.opcode.startswith("ds_"):
+    def matrix_macs(self, chip: Chip) -> int:
+        if self.kind is not Kind.MATRIX:
             return 0
-        parts, size = self.lds_parts
-        return parts * chip.wave_lanes * max(size, 4) // LDS_BYTES_A_CYCLE
+        if shape := re.search(r"(\d+)x(\d+)x(\d+)", self.opcode):
+            return int(shape[1]) * int(shape[2]) * int(shape[3])
+        return chip.wave_lanes * (2 if "dot2" in self.opcode else 1)
 
     def alu_cycles(self, chip: Chip) -> int:
-        if shape := re.match(r"v_(?:mfma|wmma)_f32_(\d+)x(\d+)x(\d+)(f32)?", self.opcode):
-            macs = int(shape[1]) * int(shape[2]) * int(shape[3])
-            return macs // MATRIX_MACS_A_CYCLE * (4 if shape[4] else 1)
+        if self.kind is Kind.MATRIX:
+            return max(self.matrix_macs(chip) // chip.matrix_macs, chip.matrix_cycles)
         if self.kind is Kind.TRANSCENDENTAL or QUARTER_RATE.match(self.opcode):
             return 4 * chip.vector_cycles
         return chip.vector_cycles if self.kind is Kind.VECTOR else 0
@@ -93,20 +114,32 @@ class Instruction:
 class Kernel:
     path: Path
     name: str
+    wave_lanes: int
     vector_registers: int  # accumulation registers included
     scalar_registers: int
     scratch_bytes: int  # for each lane
     has_dynamic_stack: bool
+    descriptor: int  # where it lies in the file
 
     @property
     def module(self) -> str:
         return self.path.name.split(".")[0]
 
+    @functools.cached_property
     def instructions(self) -> list[Instruction]:
         text = llvm("objdump", f"--disassemble-symbols={self.name}", str(self.path))
-        return [
-            Instruction(int(m[3], 16), m[1], m[2]) for line in text.splitlines() if (m := LINE.match(line))
-        ]
+        return [Instruction(int(address, 16), opcode, rest) for opcode, rest, address in LINE.findall(text)]
+
+    @functools.cached_property
+    def places(self) -> dict[int, int]:
+        """The index of the instruction at each address."""
+        return {instruction.address: place for place, instruction in enumerate(self.instructions)}
+
+    @functools.cached_property
+    def initial_registers(self) -> tuple[int, int]:
+        """The scalar registers that start with the arguments' address, and with the block's index."""
+        resources, enabled = struct.unpack_from("<IH", self.path.read_bytes(), self.descriptor + 52)
+        return sum(size for bit, size in enumerate((4, 2, 2)) if enabled >> bit & 1), resources >> 1 & 31
 
 
 @functools.cache
@@ -121,20 +154,34 @@ def llvm(tool: str, *arguments: str) -> str:
     return subprocess.run([llvm_program(tool), *arguments], check=True, capture_output=True, text=True).stdout
 
 
-def kernels_in(path: Path) -> list[Kernel]:
-    entries = re.split(r"^  - ", llvm("readelf", "--notes", str(path)), flags=re.MULTILINE)[1:]
+def kernels_described(path: Path, text: str) -> list[Kernel]:
+    entries = re.split(r"^  - ", text, flags=re.MULTILINE)[1:]
     notes = [dict(re.findall(r"^ {4}\.(\w+): +(\S+)", "    " + entry, re.MULTILINE)) for entry in entries]
+    descriptors = {
+        name: int(at, 16) for at, name in re.findall(r": ([0-9a-f]{16}) .* (\w+)\.kd$", text, re.M)
+    }
     return [
         Kernel(
             path,
             note["name"],
+            int(note["wavefront_size"]),
             int(note["vgpr_count"]),
             int(note["sgpr_count"]),
             int(note["private_segment_fixed_size"]),
             note.get("uses_dynamic_stack") == "true",
+            descriptors[note["name"]],
         )
         for note in notes
         if "name" in note
+    ]
+
+
+@functools.cache
+def kernels_in(*paths: Path) -> list[Kernel]:
+    text = llvm("readelf", "--notes", "--dyn-syms", *map(str, paths))
+    texts = re.split(r"^File: ", text, flags=re.MULTILINE)[-len(paths) :]
+    return [
+        kernel for path, each in zip(paths, texts, strict=True) for kernel in kernels_described(path, each)
     ]
 
 

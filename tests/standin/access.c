@@ -2,7 +2,6 @@
 
 #include <string.h>
 
-#include "tests/standin/banks.h"
 #include "tests/standin/block.h"
 #include "tests/standin/lds.h"
 #include "tests/standin/region.h"
@@ -49,8 +48,7 @@ static void check_global(const char *address, size_t bytes, bool is_write)
     pthread_mutex_unlock(&call_lock);
 }
 
-static inline __attribute__((always_inline)) void check(const char *address, size_t bytes, bool is_write,
-                                                        const void *site)
+static inline __attribute__((always_inline)) void check(const char *address, size_t bytes, bool is_write)
 {
     if ((uintptr_t)address - (uintptr_t)block.stacks < block.stack_bytes || bytes == 0)
         return;
@@ -60,22 +58,20 @@ static inline __attribute__((always_inline)) void check(const char *address, siz
         return;
     }
     lds_check((size_t)offset, bytes, is_write);
-    if (standin.bank_report)
-        banks_note(site, (uint32_t)offset, (uint32_t)bytes, is_write);
 }
 
 #define HOOK(type, name, ...)                  \
     LANE_EXPORT type lane_##name(__VA_ARGS__); \
     type lane_##name(__VA_ARGS__)
 
-#define SIZED_HOOKS(bytes)                                         \
-    HOOK(void, load##bytes, const char *address)                   \
-    {                                                              \
-        check(address, bytes, false, __builtin_return_address(0)); \
-    }                                                              \
-    HOOK(void, store##bytes, const char *address)                  \
-    {                                                              \
-        check(address, bytes, true, __builtin_return_address(0));  \
+#define SIZED_HOOKS(bytes)                        \
+    HOOK(void, load##bytes, const char *address)  \
+    {                                             \
+        check(address, bytes, false);             \
+    }                                             \
+    HOOK(void, store##bytes, const char *address) \
+    {                                             \
+        check(address, bytes, true);              \
     }
 
 SIZED_HOOKS(1)
@@ -86,18 +82,18 @@ SIZED_HOOKS(16)
 
 HOOK(void, loadN, const char *address, size_t bytes)
 {
-    check(address, bytes, false, __builtin_return_address(0));
+    check(address, bytes, false);
 }
 
 HOOK(void, storeN, const char *address, size_t bytes)
 {
-    check(address, bytes, true, __builtin_return_address(0));
+    check(address, bytes, true);
 }
 
 HOOK(void *, memmove, void *to, const void *from, size_t bytes)
 {
-    check(from, bytes, false, __builtin_return_address(0));
-    check(to, bytes, true, __builtin_return_address(0));
+    check(from, bytes, false);
+    check(to, bytes, true);
     return memmove(to, from, bytes);
 }
 
@@ -106,6 +102,6 @@ LANE_EXPORT void *lane_memcpy(void *to, const void *from, size_t bytes)
 
 HOOK(void *, memset, void *to, int value, size_t bytes)
 {
-    check(to, bytes, true, __builtin_return_address(0));
+    check(to, bytes, true);
     return memset(to, value, bytes);
 }

@@ -6,7 +6,6 @@
 
 #include "base/macros.h"
 #include "tests/standin/access.h"
-#include "tests/standin/banks.h"
 #include "tests/standin/fiber.h"
 #include "tests/standin/lds.h"
 #include "tests/standin/standin.h"
@@ -64,7 +63,6 @@ static void pass_on(void)
     }
     void (*step)(void) = awaited;
     awaited = NULL;
-    banks_settle();
     if (!step || step == barrier_step) {
         fiber_switch(self, &scheduler);
         return;
@@ -118,23 +116,6 @@ static void block_run(const struct launch *launch)
     }
 }
 
-static void report(const struct launch *launch)
-{
-    FILE *file = fopen(standin.bank_report, "ae");
-
-    if (!file)
-        standin_abort("%s: %m", standin.bank_report);
-    fprintf(
-        file,
-        "{\"module\": \"%s\", \"kernel\": \"%s\", \"threads\": %u, \"lds_bytes\": %u, \"matrix_macs\": %lu, "
-        "\"accesses\": [",
-        launch->kernel->module_name, launch->kernel->name, launch->threads, launch->shared_bytes,
-        block.matrix_macs);
-    banks_report(file);
-    fputs("]}\n", file);
-    fclose(file);
-}
-
 void block_run_all(const struct launch *launch)
 {
     if (!block.stacks) {
@@ -145,11 +126,8 @@ void block_run_all(const struct launch *launch)
             standin_abort("out of host memory");
     }
     block.launch = launch;
-    block.matrix_macs = 0;
     lane_place = (struct lane_place){.arguments = launch->arguments};
     access_forget_regions();
     for (; lane_place.block < launch->blocks; lane_place.block++)
         block_run(launch);
-    if (standin.bank_report)
-        report(launch);
 }

@@ -25,9 +25,8 @@ struct launch {
 
 struct block {
     const struct launch *launch;
-    unsigned wave, lane;  /* that is running */
-    uint64_t active;      /* lanes of that wave */
-    uint64_t matrix_macs; /* multiplications by matrix instructions in this launch */
+    unsigned wave, lane; /* that is running */
+    uint64_t active;     /* lanes of that wave */
     char *stacks;
     size_t stack_bytes; /* of all lanes together */
 };

@@ -19,7 +19,6 @@ standin_library = shared_library(
   'hip-standin',
   files(
     'access.c',
-    'banks.c',
     'block.c',
     'call.c',
     'device.c',

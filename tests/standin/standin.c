@@ -96,5 +96,4 @@ __attribute__((constructor)) static void read_settings(void)
     standin.old_kernel = standin_number("STANDIN_OLD_KERNEL", 0);
     standin.in_tree_driver = standin_number("STANDIN_IN_TREE_DRIVER", 0);
     standin.verbose = standin_number("STANDIN_VERBOSE", 0);
-    standin.bank_report = getenv("STANDIN_BANK_REPORT");
 }

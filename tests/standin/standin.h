@@ -43,8 +43,6 @@ struct standin {
     bool verbose;        /* says on stderr what it takes on the card */
     bool skips_mappings; /* hipMemMap() fails, and reports success all the same */
     bool is_capturing; /* a blocking stream captures a graph, in global mode; what would spoil that aborts */
-
-    const char *bank_report; /* a file that is given a line of JSON for each launch, or NULL */
 };
 
 extern STANDIN_EXPORT struct standin standin;

@@ -167,29 +167,6 @@ START_TEST(only_rdna3_needs_equal_half_waves)
 }
 END_TEST
 
-static const struct {
-    uint32_t stride_bytes;
-    const char *counts;
-} patterns[] = {
-    {4, "\"phases\": 4, \"cycles\": 4}"},
-    {8, "\"phases\": 4, \"cycles\": 8}"},
-    {128, "\"phases\": 4, \"cycles\": 128}"},
-    {132, "\"phases\": 4, \"cycles\": 4}"},
-};
-
-START_TEST(bank_conflicts_are_counted)
-{
-    AUTO_CLOSE int report = memfd_create("report", 0);
-    char path[32];
-
-    snprintf(path, sizeof(path), "/proc/self/fd/%d", report);
-    standin.bank_report = path;
-    run((struct trial){.kernel = "probe_reverse", .probe.stride_bytes = patterns[_i].stride_bytes});
-    standin.bank_report = NULL;
-    assert_file_says(report, patterns[_i].counts);
-}
-END_TEST
-
 int main(int argc, char **argv)
 {
     AUTO_CLOSE int code = argc == 3 ? open(argv[2], O_RDONLY) : -1;
@@ -212,7 +189,6 @@ int main(int argc, char **argv)
     tcase_add_test(checks, fresh_memory_is_nan);
     tcase_add_test(checks, only_mi200_flushes_denormals);
     tcase_add_test(checks, only_rdna3_needs_equal_half_waves);
-    tcase_add_loop_test(checks, bank_conflicts_are_counted, 0, ARRAY_SIZE(patterns));
     suite_add_tcase(suite, checks);
 
     SRunner *runner = srunner_create(suite);

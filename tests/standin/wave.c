@@ -58,7 +58,6 @@ static void product_begin(unsigned lanes)
 {
     if ((unsigned)__builtin_popcountll(block.active) != lanes)
         block_abort("a matrix instruction needs every lane of its wave");
-    block.matrix_macs += (uint64_t)SIZE * SIZE * SIZE;
 }
 
 static void multiply(bool even_rows_first, unsigned lanes)

@@ -1,0 +1,246 @@
+"""Carries out the scalar and vector instructions that touch only registers."""
+
+import re
+from collections.abc import Callable
+
+from .arithmetic import OPCODE, READS_DESTINATION, WORD, comparison, model_of, signed
+from .listing import Instruction
+from .value import (
+    DATA,
+    PartlyKnown,
+    Unknown,
+    Value,
+    each_lane,
+    first_unknown,
+    from_lanes,
+    in_lane,
+    lanewise,
+    select,
+)
+from .wave import FIELDS, Reader, Wave, lane_bits, reader, registers_in
+
+# Results are worked out before any is written, since the halves of a dual-issued pair read first.
+Results = list[tuple[tuple[str, ...], Value]]
+Calculation = Callable[[Wave], Results]
+
+SCC = ("scc",)
+SCC_IF_NOT_ZERO = re.compile(r"s_(n?and|n?or|xn?or|not|lsh[lr]_|ashr|bfe|abs|bcnt)")
+SCC_IF_CARRY = re.compile(r"s_(add|sub)\w*_u32")
+HAS_CARRY_OUT = re.compile(r"v_(\w+_co_|mad_[iu]64|div_scale)")
+HAS_CARRY_IN = re.compile(r"[sv]_(addc|subb|\w+_co_ci)")
+FLOAT_ARITHMETIC = re.compile(r"v_(?!cmp|div_scale)\w*_f(16|32)")
+
+
+def mask_of(wave: Wave, bits: Value) -> Value:
+    """Of the active lanes."""
+    lanes = [bit if active else 0 for active, bit in zip(wave.active, each_lane(bits), strict=False)]
+    return first_unknown(lanes) or sum(bit << lane for lane, bit in enumerate(lanes))
+
+
+def bits_of(wave: Wave, mask: Value) -> Value:
+    return list(lane_bits(mask, wave.lanes)) if isinstance(mask, int) else mask
+
+
+def unmodelled(opcode: str, results: list[str], sources: list[Reader]) -> Calculation:
+    names, unknown = [registers_in(operand) for operand in results], Unknown(opcode)
+
+    def calculate(wave: Wave) -> Results:
+        values = [source(wave) for source in sources]
+        has_data = any(value is DATA or type(value) is PartlyKnown for value in values)
+        return [(each, DATA if has_data else unknown) for each in names]
+
+    return calculate
+
+
+def compare(opcode: str, operands: list[str], sources: list[Reader]) -> Calculation:
+    parts = re.match(r"(s_cmpk?|v_cmpx?)_(\w+?)_([iuf])(\d+)", opcode)
+    model = parts and comparison(parts[2], parts[3], int(parts[4]))
+    test, on_data = model or (None, "class" not in opcode and "_neq_" in opcode)
+    if opcode.startswith("s_bitcmp"):
+        test = lambda a, bit: int(a >> (bit & int(opcode[-2:]) - 1) & 1 == int(opcode[len("s_bitcmp")]))  # noqa: E731
+
+    def outcome(a: Value, b: Value) -> Value:
+        if PartlyKnown in (type(a), type(b)):
+            return from_lanes(list(map(outcome, each_lane(a), each_lane(b))))
+        return int(on_data) if DATA in (a, b) else lanewise(test, a, b) if test else Unknown(opcode)
+
+    def calculate(wave: Wave) -> Results:
+        result = outcome(sources[-2](wave), sources[-1](wave))
+        if opcode[0] == "s":
+            return [(SCC, result)]
+        mask = mask_of(wave, result) if result != 0 else 0
+        explicit = [(registers_in(operands[0]), mask)] * (len(operands) > 2)
+        return explicit + [(wave.exec, mask)] * ("cmpx" in opcode)
+
+    return calculate
+
+
+def choose(opcode: str, names: tuple[str, ...], sources: list[Reader]) -> Calculation:
+    def calculate(wave: Wave) -> Results:
+        first, second, *mask = (source(wave) for source in sources)
+        condition = wave.read(SCC) if opcode[0] == "s" else mask[0] if mask else wave.read(wave.vcc)
+        if not isinstance(condition, int):
+            return [(names, first_unknown([condition, first, second]) or DATA)]
+        if opcode[0] == "s":
+            return [(names, first if condition else second)]
+        return [(names, select(lane_bits(condition, wave.lanes), second, first))]
+
+    return calculate
+
+
+def across_lanes(name: str, names: tuple[str, ...], sources: list[Reader]) -> Calculation:
+    def calculate(wave: Wave) -> Results:
+        value, *rest = (source(wave) for source in sources)
+        if name == "readfirstlane":
+            return [(names, in_lane(value, wave.active.index(1) if 1 in wave.active else 0))]
+        if name.startswith("mbcnt"):
+            below = [(1 << lane) - 1 >> 32 * (name == "mbcnt_hi") for lane in range(wave.lanes)]
+            return [(names, lanewise(lambda a, b, lower: (a & lower).bit_count() + b, value, rest[0], below))]
+        if not isinstance(lane := rest[0], int):
+            return [(names, lane)]
+        if name == "readlane":
+            return [(names, in_lane(value, lane % wave.lanes))]
+        bits = lane_bits(1 << lane % wave.lanes, wave.lanes)  # writelane ignores exec
+        wave.registers[names[0]] = select(bits, value, wave.registers[names[0]])
+        return []
+
+    return calculate
+
+
+def save_exec(opcode: str, names: tuple[str, ...], source: Reader) -> Calculation | None:
+    if not (model := model_of(opcode.replace("_saveexec", ""))):
+        return None
+
+    def calculate(wave: Wave) -> Results:
+        old = wave.read(wave.exec)
+        new = lanewise(lambda a, b: model(a, b) & (1 << wave.lanes) - 1, source(wave), old)
+        return [(names, old), (wave.exec, new), (SCC, lanewise(lambda mask: int(mask != 0), new))]
+
+    return calculate
+
+
+def scalar_condition(opcode: str, bits: int) -> Callable[[int, int], int] | None:
+    """SCC, from the result and the first source."""
+    if SCC_IF_NOT_ZERO.match(opcode):
+        return lambda result, _: int(result & (1 << bits) - 1 != 0)
+    if SCC_IF_CARRY.match(opcode):
+        return lambda result, _: result >> 32 & 1
+    if re.match(r"s_(add|sub)\w*_i32", opcode):
+        return lambda result, _: int(result != signed(result, 32))
+    return (
+        (lambda result, first: int(result & WORD == first)) if re.match("s_m(in|ax)_[iu]", opcode) else None
+    )
+
+
+def arithmetic(opcode: str, results: list[str], sources: list[Reader]) -> Calculation | None:
+    if not (model := model_of(opcode)):
+        return None
+    names, carry_out = registers_in(results[0]), registers_in(results[1]) if len(results) > 1 else ()
+    bits, has_carry_in = 32 * len(names), bool(HAS_CARRY_IN.match(opcode))
+    condition = scalar_condition(opcode, bits)
+
+    def calculate(wave: Wave) -> Results:
+        values = [source(wave) for source in sources]
+        if has_carry_in:
+            values[2:] = [wave.read(SCC) if opcode[0] == "s" else bits_of(wave, values[2])]
+        result = lanewise(model, *values)
+        written = [(names, result)]
+        if carry_out:
+            written.append((carry_out, mask_of(wave, lanewise(lambda whole: whole >> bits & 1, result))))
+        if condition:
+            written.append((SCC, lanewise(condition, result, values[0])))
+        return written
+
+    return calculate
+
+
+def into_field(calculation: Calculation, field: str, preserve: bool) -> Calculation:
+    """For a result that is 16 bits or fewer of its register. The rest counts as 0 if it is unknown."""
+    first, count = FIELDS[field]
+    ones = (1 << count) - 1 << first
+
+    def calculate(wave: Wave) -> Results:
+        (names, value), *rest = calculation(wave)
+        old = wave.read(names)
+        old = old if preserve and type(old) in (int, list) else 0
+        return [(names, lanewise(lambda a, b: a & ~ones | b << first & ones, old, value)), *rest]
+
+    return calculate
+
+
+def sources_of(opcode: str, operands: list[str], modifiers: dict[str, str]) -> list[Reader]:
+    if re.match(r"s_(mov|add|mul|cmp)k_.*i32", opcode):  # a signed constant of 16 bits
+        operands = [*operands[:-1], str(signed(int(operands[-1], 0), 16))]
+    widths = [64 if opcode.endswith("64") else 32] * 2 + [64 if "64" in opcode else 32] * len(operands)
+    return [reader(each, widths[n], modifiers.get(f"src{n}_sel", "")) for n, each in enumerate(operands)]
+
+
+def whole_calculation(opcode: str, operands: list[str], modifiers: dict[str, str]) -> Calculation:
+    if re.match(r"[sv]_(bit)?cmp", opcode):
+        return compare(opcode, operands, sources_of(opcode, operands[-2:], modifiers))
+    count = 2 if HAS_CARRY_OUT.match(opcode) else 1
+    results, names = operands[:count], registers_in(operands[0])
+    sources = sources_of(opcode, operands[0 if READS_DESTINATION.match(opcode) else count :], modifiers)
+    name = parts[2] if (parts := OPCODE.match(opcode)) else ""
+
+    calculation = None
+    if name == "pk_mov":
+        halves = [int(half) for half in modifiers.get("op_sel", "[0,0]")[1:-1].split(",")]
+        picked = [
+            reader((registers_in(o) or (o, o))[half]) for o, half in zip(operands[1:], halves, strict=True)
+        ]
+        return lambda wave: [((each,), half(wave)) for each, half in zip(names, picked, strict=True)]
+    if (
+        modifiers.keys()
+        - {"src0_sel", "src1_sel", "dst_sel", "dst_unused"}
+        - ({"op_sel"} if "." in "".join(operands) else set())
+    ):
+        calculation = None
+    elif name in ("mov", "movk") or name.startswith("accvgpr"):
+        calculation = lambda wave: [(names, sources[0](wave))]  # noqa: E731
+    elif name == "swap":
+        other = registers_in(operands[1])
+        calculation = lambda wave: [(names, wave.read(other)), (other, wave.read(names))]  # noqa: E731
+    elif name in ("cselect", "cndmask"):
+        calculation = choose(opcode, names, sources)
+    elif name in ("readfirstlane", "readlane", "writelane", "mbcnt_lo", "mbcnt_hi"):
+        calculation = across_lanes(name, names, sources)
+    elif name.endswith("saveexec"):
+        calculation = save_exec(opcode, names, sources[0])
+    else:
+        calculation = arithmetic(opcode, results, sources)
+    return calculation or unmodelled(opcode, results, sources)
+
+
+def calculation_of(instruction: Instruction) -> Calculation:
+    opcode = re.sub(r"_dual|_e32|_e64|_sdwa", "", instruction.opcode)
+    operands, modifiers = instruction.arguments
+    calculation = whole_calculation(opcode, operands, modifiers)
+    field = modifiers.get("dst_sel") or operands[0].partition(".")[2]
+    if field in FIELDS and "_cmp" not in opcode:
+        return into_field(calculation, field, modifiers.get("dst_unused") != "UNUSED_PAD")
+    return calculation
+
+
+def alu_action(instruction: Instruction) -> Callable[[Wave], None]:
+    halves = instruction.halves
+    first, *second = map(calculation_of, halves)
+
+    def act(wave: Wave) -> None:
+        for names, value in first(wave) + second[0](wave) if second else first(wave):
+            wave.write(names, value)
+
+    if not all(FLOAT_ARITHMETIC.match(half.opcode) for half in halves):
+        return act
+    operands = [list(map(registers_in, half.arguments[0])) for half in halves]
+    inputs = [[names[0] for names in sources if names] for _, *sources in operands]
+    results = {name: DATA for names, *_ in operands for name in names}
+
+    def act_on_floats(wave: Wave) -> None:
+        """The same, but quick for most of a main loop."""
+        if wave.is_whole and all(DATA in map(wave.registers.get, names) for names in inputs):
+            wave.registers.update(results)
+        else:
+            act(wave)
+
+    return act_on_floats
