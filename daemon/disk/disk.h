@@ -33,7 +33,7 @@ struct disk_job {
 };
 
 /* ATTND_QUOTA if the disk is too full to start. */
-attnd_status disk_open(const char *cache_dir, uint64_t limit, struct disk **disk, attnd_error *error);
+attnd_status disk_open(const char *cache_dir, uint64_t limit, struct disk **opened, attnd_error *error);
 
 /* Finishes the jobs that it has. NULL is allowed. */
 void disk_close(struct disk *disk);

@@ -3,9 +3,9 @@
 
 #include "proto/op/error.h"
 
-attnd_status disk_open(const char *cache_dir, uint64_t limit, struct disk **disk, attnd_error *error)
+attnd_status disk_open(const char *cache_dir, uint64_t limit, struct disk **opened, attnd_error *error)
 {
-    (void)cache_dir, (void)limit, (void)disk;
+    (void)cache_dir, (void)limit, (void)opened;
     return error_set(error, ATTND_UNSUPPORTED,
                      "--cache-dir: on Windows, attnd keeps prefixes only in memory");
 }

@@ -44,8 +44,9 @@ void entry_name(const struct entry_id *id, char name[ENTRY_NAME_BYTES])
 /* Returns what follows the key, or NULL. */
 static const char *take_key(const char *at, uint8_t key[ENTRY_KEY_BYTES])
 {
-    if (!at || *at++ != '-' || strspn(at, digits) != 2 * ENTRY_KEY_BYTES)
+    if (!at || *at != '-' || strspn(at + 1, digits) != 2 * ENTRY_KEY_BYTES)
         return NULL;
+    at++;
     for (unsigned i = 0; i < ENTRY_KEY_BYTES; i++, at += 2)
         key[i] = (uint8_t)((strchr(digits, at[0]) - digits) << 4 | (strchr(digits, at[1]) - digits));
     return at;

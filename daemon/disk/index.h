@@ -17,7 +17,7 @@ struct stored_model {
     uint64_t entries, bytes;
 };
 
-attnd_status index_open(const struct folder *folder, struct index **index, attnd_error *error);
+attnd_status index_open(const struct folder *folder, struct index **opened, attnd_error *error);
 
 /* NULL is allowed. */
 void index_close(struct index *index);

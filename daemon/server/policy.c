@@ -15,7 +15,7 @@
 /* Descriptors kept back for drivers, the log and the most that one packet can bring. */
 #define RESERVED_FDS 512
 
-_Static_assert((int)CACHE_SETTING_COUNT <= SETTING_COUNT, "struct settings must hold the cache's");
+_Static_assert(CACHE_SETTING_COUNT <= (unsigned)SETTING_COUNT, "struct settings must hold the cache's");
 
 static void settings_put(struct settings *settings, unsigned setting, uint64_t value)
 {

@@ -22,7 +22,13 @@ endforeach
 
 test(
   'disk-faults',
-  executable('test_faults', 'test_faults.c', link_with: disk_support, dependencies: [service_support, faults]),
+  executable(
+    'test_faults',
+    'test_faults.c',
+    link_whole: client_objects,
+    link_with: disk_support,
+    dependencies: [service_support, faults],
+  ),
   env: daemon_environment + {'ATTND': faulty_attnd.full_path()},
   depends: faulty_attnd,
   suite: 'daemon',

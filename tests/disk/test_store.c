@@ -269,7 +269,7 @@ START_TEST(the_least_recently_used_leaf_is_evicted)
     unsigned seed = 1;
 
     start(TREE_ROOM * ENTRY_BYTES);
-    for (uint8_t i = 1; i <= TREE_SIZE; i++)
+    for (unsigned i = 1; i <= TREE_SIZE; i++)
         tree[i].parent = (uint8_t)(rand_r(&seed) % 2 ? i - 1 : rand_r(&seed) % i);
     for (unsigned step = 1; step <= 1000; step++) {
         uint8_t number = (uint8_t)(rand_r(&seed) % TREE_SIZE + 1);
@@ -287,7 +287,7 @@ START_TEST(the_least_recently_used_leaf_is_evicted)
         tree[number].used = step;
         if (step % 250 == 0)
             reopen(store.limit);
-        for (uint8_t i = 1; i <= TREE_SIZE; i++)
+        for (unsigned i = 1; i <= TREE_SIZE; i++)
             if (has(ALICE, i) != (tree[i].used != 0))
                 ck_abort_msg("entry %u differs after step %u", i, step);
     }

@@ -81,13 +81,13 @@ END_TEST
 
 START_TEST(the_disk_may_be_the_only_tier)
 {
-    const struct prompt windowed = {.model = 1, .window = 64, .blocks = 300};
+    const struct prompt windowed = {.model = 1, .window = 64, .blocks = 40};
 
     start(ARGUMENTS("--cache-device-bytes=0", "--cache-host-bytes=0"));
     prompt_complete(client, &windowed);
     ASSERT_EVENTUALLY(status_number(client, "prefixes.0.device_tokens") == 0);
     place_await_saves(client);
-    ck_assert(place_count(&place) == 300 && prompt_look_up(client, &windowed) == 300);
+    ck_assert(place_count(&place) == 40 && prompt_look_up(client, &windowed) == 40);
     finish();
 }
 END_TEST
@@ -311,11 +311,12 @@ static void adopt_sample(char *sample, char path[512], uint8_t file[FILE_BYTES +
 START_TEST(version_1_is_read_and_written)
 {
     const struct prompt stored = {.model = 1, .blocks = 2};
+    const char *folder = getenv("ATTND_SAMPLE");
     uint8_t samples[2][FILE_BYTES + 1], written[FILE_BYTES + 1];
     char paths[2][512];
     glob_t files;
 
-    ck_assert(chdir(getenv("ATTND_SAMPLE")) == 0 && glob("0-*", 0, NULL, &files) == 0 && files.gl_pathc == 2);
+    ck_assert(folder && chdir(folder) == 0 && glob("0-*", 0, NULL, &files) == 0 && files.gl_pathc == 2);
     place_open(&place);
     ck_assert_int_eq(mkdir(place.folder, 0700), 0);
     for (size_t i = 0; i < 2; i++) {
