@@ -155,6 +155,13 @@ static void take_step(uint32_t id, const char *verb, json_t *arguments)
         send_request(id, verb, arguments);
 }
 
+static void evict_prefixes(void)
+{
+    counter_set(&engine.cache_limits.device_bytes, 0);
+    counter_set(&engine.cache_limits.host_bytes, 0);
+    mailbox_post_all(&engine.workers[0]->inbox, NULL);
+}
+
 static bool holds_anything(void)
 {
     for (unsigned slot = 0; slot < RESOURCE_SLOTS; slot++)
@@ -170,6 +177,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     memset(shared, 0, SHARED_BYTES);
     memset(sockets, -1, sizeof sockets);
     current = sockets;
+    server_apply_policy(&server);
     engine.objects.last_id = 0;
     for (uint32_t i = 0; i < json_array_size(steps); i++) {
         const json_t *step = json_array_get(steps, i);
@@ -184,6 +192,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     /* A leak shows as a timeout. */
     for (unsigned i = 0; i < PEERS; i++)
         os_close(&sockets[i]);
+    evict_prefixes();
     for (; holds_anything(); turn())
         sched_yield();
     return 0;

@@ -84,6 +84,19 @@ def sessions():
         *[["wake", {"handle": 6}], WAIT, ["sync", {}], WAIT, ["@write", [2]], ["free", {"handle": 6}]],
     ]
 
+    digest, tokens = {"digest": "#" + "d" * 32}, {"buffer": SHARED, "offset": 64, "count": 200}
+    pages = {"sequence": 3, "first": 1, "count": 2, "buffer": SHARED}
+    for window in (0, 70):
+        match = ["sequence_match", shape | digest | tokens | {"name": "fuzz", "window": window}]
+        reserve, seal = {"length": 260, "buffer": SHARED, "offset": 4096}, {"length": 210} | tokens
+        yield [
+            *[match, match, WAIT, *[["sequence_reserve", reserve | {"sequence": one}] for one in (3, 4)]],
+            *[["sequence_write", pages], *[["sequence_seal", seal | {"sequence": one}] for one in (3, 4)]],
+            *[["sequence_fork", {"sequence": 4}], WAIT, ["forward", step | {"window_left": 9}], match],
+            *[["sequence_truncate", {"sequence": 3, "length": 190}], ["sequence_read", pages]],
+            *[["slab_open", {"sequence": 3, "slab": 1}], ["cache_drop", digest], ["free", {"handle": 4}]],
+        ]
+
 
 def packets():
     for session in sessions():

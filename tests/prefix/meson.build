@@ -41,3 +41,29 @@ foreach device : prefix_devices
     )
   endforeach
 endforeach
+
+if standin_targets.length() > 0
+  engine_example = executable(
+    'engine',
+    files('../../examples/engine.c'),
+    include_directories: '../device/include',
+    link_with: standin_library,
+    dependencies: [libattnd, libattnd_direct],
+  )
+  foreach way, export : {'mapped': 'auto', 'copied': 'no'}
+    test(
+      'prefix-example-' + way,
+      with_daemon,
+      args: [prefix_devices[-1], '--export=' + export, '--', files('run-example'), engine_example, way],
+      suite: 'daemon',
+      kwargs: prefix_settings,
+    )
+  endforeach
+endif
+
+benchmark(
+  'prefixes',
+  with_daemon,
+  args: ['cpu', '--cache-device-bytes=4G', '--', executable('bench_prefixes', 'bench_prefixes.c', dependencies: libattnd)],
+  kwargs: prefix_settings,
+)

@@ -12,6 +12,8 @@ void json_put(struct wire_writer *writer, json_t *value) // NOLINT(misc-no-recur
         wire_put_array(writer, json_array_size(value));
         for (size_t i = 0; i < json_array_size(value); i++)
             json_put(writer, json_array_get(value, i));
+    } else if (json_is_string(value) && json_string_value(value)[0] == JSON_BINARY_MARK) {
+        wire_put_bytes(writer, json_string_value(value) + 1, json_string_length(value) - 1);
     } else if (json_is_string(value)) {
         wire_put_string(writer, json_string_value(value));
     } else if (json_is_integer(value)) {

@@ -1,4 +1,4 @@
-/* As much of HIP's interface as examples/direct.c uses, so that it builds against the stand-in. */
+/* As much of HIP's interface as the examples use, so that they build against the stand-in. */
 #pragma once
 
 #include <stddef.h>
