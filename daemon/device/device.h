@@ -83,6 +83,9 @@ struct device_ops {
 
     /* Plans a work or says why it cannot run. It touches no tensor and takes no device memory. */
     attnd_status (*prepare)(struct device *device, struct work *work, attnd_error *error);
+    /* Takes a prepared work's scratch memory now, while a refusal can still be remedied. Otherwise, or if
+     * this is NULL, its first slice does. */
+    attnd_status (*take_scratch)(struct device *device, struct work *work, attnd_error *error);
     /* Starts a slice, or runs it. Several works share a batch_key and have not been launched before. A work
      * is in one slice at a time. A failure is reported in the works when the slice is reaped. */
     void (*launch)(struct device *device, struct slice *slice);

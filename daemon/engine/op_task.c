@@ -232,17 +232,26 @@ bool op_task_advance(struct op_task *task)
     return op_task_prepare_next(task) == ATTND_OK;
 }
 
+static attnd_status op_task_take_scratch(struct op_task *task)
+{
+    struct device *device = task->queue->worker->device;
+
+    charge_repay(&task->scratch_bytes);
+    TRY(charge_add(&task->scratch_bytes, task->queue->object.account, RESOURCE_DEVICE_BYTES + device->index,
+                   task->current->scratch_bytes, &task->task.error));
+    return device->ops->take_scratch ? device->ops->take_scratch(device, task->current, &task->task.error)
+                                     : ATTND_OK;
+}
+
 attnd_status op_task_start(struct op_task *task, unsigned batch)
 {
     struct queue *queue = task->queue;
-    struct account *account = queue->object.account;
-    const uint64_t bytes = task->current->scratch_bytes;
 
     if (task->is_launched)
         return ATTND_OK;
-    while (charge_add(&task->scratch_bytes, account, RESOURCE_DEVICE_BYTES + queue->worker->device->index,
-                      bytes, &task->task.error) != ATTND_OK)
-        if (!tier_make_room(&queue->worker->prefixes, account, bytes, &task->task.error))
+    while (op_task_take_scratch(task) != ATTND_OK)
+        if (!tier_make_room(&queue->worker->prefixes, queue->object.account, task->current->scratch_bytes,
+                            &task->task.error))
             return task->task.error.status;
     task->is_launched = true;
     task->record.batch = batch;

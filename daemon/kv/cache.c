@@ -64,9 +64,10 @@ static attnd_status grow_table(struct kv_cache *cache, void *table, size_t *capa
     TRY(charge_add(&cache->table_bytes, cache->pages.account, RESOURCE_HOST_BYTES,
                    (wanted - *capacity) * sizeof(void *), error));
 
-    void *list;
-    memcpy((void *)&list, table, sizeof list);
-    list = realloc(list, wanted * sizeof(void *));
+    void *old;
+    memcpy((void *)&old, table, sizeof old);
+
+    void *list = realloc(old, wanted * sizeof(void *));
     if (!list)
         return error_no_memory(error);
     memcpy(table, (void *)&list, sizeof list);

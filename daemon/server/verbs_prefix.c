@@ -180,7 +180,8 @@ attnd_status verb_slab_open(struct call *call, attnd_error *error)
     const struct page_kind *pages = &call->sequence->cache.pages;
     if (!pages->device->info.export_granule)
         return error_set(error, ATTND_UNSUPPORTED,
-                         "slab_open: %s exports no memory, as on Windows, on WSL2, before ROCm 6.2 or with "
+                         "slab_open: %s exports no memory, as on Windows, on WSL2, before ROCm 6.2, on 6.4.0 "
+                         "and 6.4.1, or with "
                          "--export=no; copy the pages with sequence_read and sequence_write",
                          pages->device->info.name);
     if (!peer_is_watched(call->peer))

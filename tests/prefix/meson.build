@@ -43,6 +43,12 @@ foreach device : prefix_devices
 endforeach
 
 if standin_targets.length() > 0
+  test(
+    'prefix-card',
+    executable('test_card', 'test_card.c', dependencies: [toy, support]),
+    suite: 'daemon',
+    kwargs: prefix_settings + {'env': daemon_environment + {'STANDIN_ARCH': standin_targets[0]}},
+  )
   engine_example = executable(
     'engine',
     files('../../examples/engine.c'),

@@ -272,6 +272,41 @@ START_TEST(the_layout_is_told_and_slabs_open_or_are_refused_by_name)
 }
 END_TEST
 
+/* Each block is larger than a bounce area, and the whole takes several steps. */
+START_TEST(large_pages_go_in_and_come_out_whole)
+{
+    const attnd_sequence_shape shape = {sizeof shape, ATTND_FP16, 5, 8, 512, 512};
+    const size_t blocks = 3, words = blocks * shape.layers * MIB / sizeof(uint32_t);
+    const int64_t tokens = (int64_t)blocks * PAGE;
+    attnd_sequence *sequence;
+    attnd_buffer *buffer;
+    int64_t length;
+
+    start();
+    ASSERT_OK(attnd_buffer_new(toy.client, (words + 1) * sizeof(uint32_t), &buffer, &error));
+
+    uint32_t *data = attnd_buffer_data(buffer);
+    for (size_t i = 0; i < words; i++)
+        data[i] = (uint32_t)i;
+    ASSERT_OK(
+        attnd_sequence_match(toy.client, NULL, &shape, &toy.model, NULL, 0, &sequence, &length, &error));
+    ASSERT_OK(attnd_sequence_reserve(sequence, tokens, NULL, &error));
+    ASSERT_OK(attnd_sequence_write(sequence, 0, (int64_t)blocks, buffer, 0, &error));
+    seal(&toy, sequence, tokens);
+    attnd_sequence_free(sequence);
+
+    ASSERT_OK(attnd_sequence_match(toy.client, NULL, &shape, &toy.model, toy.tokens, tokens, &sequence,
+                                   &length, &error));
+    ASSERT_OK(attnd_sequence_read(sequence, 0, (int64_t)blocks, buffer, sizeof *data, &error));
+
+    size_t right = 0;
+    for (size_t i = 0; i < words; i++)
+        right += data[i + 1] == i;
+    ck_assert_uint_eq(right, words);
+    attnd_disconnect(toy.client);
+}
+END_TEST
+
 struct walker {
     struct toy toy;
     attnd_sequence *sequence;
@@ -350,6 +385,7 @@ int main(void)
                                                a_drop_forgets_one_model_or_all_and_spares_sequences,
                                                mistakes_are_refused_and_change_nothing,
                                                the_layout_is_told_and_slabs_open_or_are_refused_by_name,
+                                               large_pages_go_in_and_come_out_whole,
                                                random_steps_never_give_a_wrong_page,
                                                NULL,
                                            });

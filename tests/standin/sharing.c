@@ -23,6 +23,7 @@ struct ipc_handle {
 /* What hipMemGenericAllocationHandle_t points to. */
 struct backing {
     int fd;
+    size_t created_bytes; /* which count as the card's; 0 if it was imported */
 };
 
 static bool map_at(void *address, size_t bytes, int protection, int fd, size_t offset)
@@ -102,13 +103,15 @@ HIP_CALL(hipIpcCloseMemHandle, void *address)
     return HIP_OK;
 }
 
-static enum hip_error backing_new(struct backing **backing, int *fd)
+static enum hip_error backing_new(struct backing **backing, int *fd, size_t created_bytes)
 {
     if (*fd < 0)
         return HIP_INVALID_VALUE;
-    if (!(*backing = malloc(sizeof(**backing))))
+    if (created_bytes > standin.memory_bytes - standin.device_bytes ||
+        !(*backing = malloc(sizeof(**backing))))
         return HIP_OUT_OF_MEMORY;
-    (*backing)->fd = os_take(fd);
+    **backing = (struct backing){os_take(fd), created_bytes};
+    standin.device_bytes += created_bytes;
     standin.objects++;
     return HIP_OK;
 }
@@ -121,7 +124,7 @@ HIP_CALL_SINCE(6, 2, hipMemCreate, struct backing **backing, size_t bytes, const
 
     if (!properties || flags != 0 || ftruncate(fd, (off_t)bytes) != 0)
         return HIP_INVALID_VALUE;
-    return backing_new(backing, &fd);
+    return backing_new(backing, &fd, bytes);
 }
 
 HIP_CALL_SINCE(6, 2, hipMemExportToShareableHandle, int *fd, struct backing *backing, int type,
@@ -144,13 +147,14 @@ HIP_CALL_SINCE(5, 3, hipMemImportFromShareableHandle, struct backing **backing, 
     if (standin.old_kernel || type != HANDLE_TYPE_FD || by_value != ((uintptr_t)shared <= INT32_MAX))
         return HIP_INVALID_VALUE;
     AUTO_CLOSE int fd = fcntl(by_value ? (int)(uintptr_t)shared : *(int *)shared, F_DUPFD_CLOEXEC, 0);
-    return backing_new(backing, &fd);
+    return backing_new(backing, &fd, 0);
 }
 
 HIP_CALL_SINCE(5, 3, hipMemRelease, struct backing *backing)
 {
     CALL_BEGIN();
     close(backing->fd);
+    standin.device_bytes -= backing->created_bytes;
     free(backing);
     standin.objects--;
     return HIP_OK;

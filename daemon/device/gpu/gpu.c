@@ -66,12 +66,13 @@ static attnd_status gpu_allocate_exported(struct device *device, uint64_t bytes,
 {
     struct gpu *gpu = gpu_of(device);
     struct mapping *mapping = NULL;
-    attnd_status status = mapping_export(&gpu->card, bytes, &mapping, fd, NULL);
+    attnd_status status = mapping_export(&gpu->card, bytes, &mapping, fd, error);
 
-    if (status != ATTND_OK) {
+    if (status == ATTND_NO_MEMORY && gpu->pool.idle_bytes > 0) {
         pool_trim(&gpu->pool, 0);
-        TRY(mapping_export(&gpu->card, bytes, &mapping, fd, error));
+        status = mapping_export(&gpu->card, bytes, &mapping, fd, error);
     }
+    TRY(status);
     status = copier_zero(&gpu->copier, mapping->card_address, bytes, error);
     if (status == ATTND_OK) {
         *memory = &mapping->memory;
@@ -142,6 +143,11 @@ static attnd_status gpu_prepare(struct device *device, struct work *work, attnd_
     return gpu_work_prepare(&gpu_of(device)->card, work, error);
 }
 
+static attnd_status gpu_take_scratch(struct device *device, struct work *work, attnd_error *error)
+{
+    return gpu_work_take_scratch(&gpu_of(device)->pool, work, error);
+}
+
 static void gpu_launch(struct device *device, struct slice *slice)
 {
     struct gpu *gpu = gpu_of(device);
@@ -195,6 +201,7 @@ static const struct device_ops gpu_ops = {
     .trim = gpu_trim,
     .copy = gpu_copy,
     .prepare = gpu_prepare,
+    .take_scratch = gpu_take_scratch,
     .launch = gpu_launch,
     .reap = gpu_reap,
     .release = gpu_release,

@@ -166,19 +166,24 @@ void gpu_work_release(struct pool *pool, struct work *work)
         pool_give(pool, state->scratch);
 }
 
-/* A work for which there is no memory fails alone, whoever shares its slice. */
-static bool take_scratch(struct work *work, struct pool *pool)
+attnd_status gpu_work_take_scratch(struct pool *pool, struct work *work, attnd_error *error)
 {
     struct gpu_work *state = work->state;
 
-    if (scratch_bytes(state) == 0)
-        return true;
-    if (pool_take(pool, scratch_bytes(state), &state->scratch, &work->error) != ATTND_OK) {
-        state->phase = PHASE_FAILED;
-        return false;
-    }
+    if (state->scratch || scratch_bytes(state) == 0)
+        return ATTND_OK;
+    TRY(pool_take(pool, scratch_bytes(state), &state->scratch, error));
     state->run.workspace = state->scratch->memory.address;
-    return true;
+    return ATTND_OK;
+}
+
+/* A work for which there is no memory fails alone, whoever shares its slice. */
+static bool take_scratch(struct work *work, struct pool *pool)
+{
+    if (gpu_work_take_scratch(pool, work, &work->error) == ATTND_OK)
+        return true;
+    ((struct gpu_work *)work->state)->phase = PHASE_FAILED;
+    return false;
 }
 
 static void place(struct gpu_work *state, struct transfer *transfer, uint64_t address)

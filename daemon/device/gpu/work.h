@@ -13,6 +13,7 @@
 
 /* Fills in what daemon/device/work.h says that prepare sets. */
 attnd_status gpu_work_prepare(const struct card *card, struct work *work, attnd_error *error);
+attnd_status gpu_work_take_scratch(struct pool *pool, struct work *work, attnd_error *error);
 void gpu_work_release(struct pool *pool, struct work *work);
 
 /* Enqueues a slice on a slot that has begun. A timed work first writes `flush_bytes`. */
