@@ -47,6 +47,10 @@ KERNEL_INLINE void block_barrier(void)
 KERNEL_INLINE void shared_barrier(void)
 {
     __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup", "local");
+#if defined(__GFX12__) && !defined(GPU_STANDIN) && __clang_major__ < 22
+    /* On RDNA4, clang 19 makes no instruction of that fence. */
+    __asm__ volatile("s_wait_dscnt 0x0" ::: "memory");
+#endif
     __builtin_amdgcn_s_barrier();
     __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup", "local");
 }
