@@ -74,6 +74,33 @@ class Scratch(unittest.TestCase):
         )
 
 
+class Barriers(unittest.TestCase):
+    """The stand-in cannot see this, and clang 19 gets it wrong for RDNA4 if it is left to itself."""
+
+    LDS_DONE = re.compile(r"lgkmcnt\(0\)|s_wait_\w*dscnt (0x)?0$")
+
+    def barriers_reached_with_lds_in_flight(self, kernel):
+        code = kernel.instructions
+        ahead = [place + 1 for place, i in enumerate(code) if i.kind in (Kind.LDS_READ, Kind.LDS_WRITE)]
+        reached = set()
+        while ahead:
+            place = ahead.pop()
+            i = code[place]
+            if place in reached or i.opcode == "s_endpgm" or self.LDS_DONE.search(str(i)):
+                continue
+            reached.add(place)
+            ahead += [kernel.places[i.target]] if "branch" in i.opcode else []
+            ahead += [] if i.opcode == "s_branch" else [place + 1]
+        return [str(code[place]) for place in reached if code[place].opcode.startswith("s_barrier")]
+
+    def test_a_wave_has_finished_with_lds_when_it_reaches_one(self):
+        kernels = [kernel for kernel in every_kernel() if kernel.module.endswith("bf16_64_general")]
+        self.assertGreater(len(kernels), 0)
+        for kernel in kernels:
+            with self.subTest(kernel.module):
+                self.assertEqual(self.barriers_reached_with_lds_in_flight(kernel), [])
+
+
 class Ordering(unittest.TestCase):
     """A block hands data to another by counting itself in with an atomic, between two barriers."""
 

@@ -65,10 +65,11 @@ KERNEL_INLINE void grid_release(void)
 KERNEL_INLINE void grid_fence(void)
 {
     __builtin_amdgcn_fence(__ATOMIC_SEQ_CST, "agent");
+    /* The block's other waves may read once this one reaches a barrier, so the stale lines must be gone. */
 #if defined(__gfx942__) || defined(__gfx950__)
-    /* The block's other waves may read once this one reaches a barrier, so the die's stale lines must be
-     * gone. */
     __asm__ volatile("s_waitcnt vmcnt(0)" ::: "memory");
+#elif defined(__GFX12__) && !defined(GPU_STANDIN)
+    __asm__ volatile("s_wait_loadcnt 0" ::: "memory");
 #endif
 }
 
