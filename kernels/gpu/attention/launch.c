@@ -150,6 +150,14 @@ static struct block_grid grid_of(const struct gpu_target *target, const struct j
     return grid;
 }
 
+/* Against a plain class in 16 bits. */
+static double slowness_of(const struct shapes *shapes, const struct class_limits *limits)
+{
+    if (shapes->no_matrix_cores)
+        return limits->dim == 0 ? 2 : 1;
+    return (limits->fp32 ? 4 : 1) * (limits->dim == 0 ? 3.5 : limits->general ? 1.5 : 1);
+}
+
 /* What one processor spends on one score, resident rows that are only padding included. */
 static double score_ns(const struct gpu_target *target, const struct job *job,
                        const struct launch_grid *launch_grid)
@@ -157,7 +165,7 @@ static double score_ns(const struct gpu_target *target, const struct job *job,
     static const double products[] = {
         [PASS_FORWARD] = 2, [PASS_DECODE] = 2, [PASS_QUERIES] = 3, [PASS_KEYS] = 4, [PASS_BIAS] = 2};
     const struct class_limits *limits = &class_limits[launch_grid->variant.dim_class];
-    const double slowness = (limits->fp32 ? 4 : 1) * (limits->dim == 0 ? 3.5 : limits->general ? 1.5 : 1);
+    const double slowness = slowness_of(shapes_of(target), limits);
     const int64_t dim =
         limits->dim ? limits->dim : ROUND_UP(MAX(job->dim, job->dim_v), launch_grid->variant.shape.dim_chunk);
 

@@ -46,6 +46,9 @@ KERNEL_INLINE struct planes planes_of(f32x8 numbers)
     return planes;
 }
 
+#if FP32 && defined(TILE_MULTIPLIES_FP32)
+#include "kernels/gpu/attention/planes_joined.h"
+#else
 /* `b_tiles` is a B tile for each plane. */
 KERNEL_INLINE void planes_mma_abt(const struct block *block, const struct a_planes *a,
                                   const SHARED char *b_tiles, uint32_t depth, struct scores *scores)
@@ -105,3 +108,4 @@ KERNEL_INLINE void planes_mma_ab(const struct block *block, const struct scores 
         }
     }
 }
+#endif

@@ -94,6 +94,7 @@ struct shapes {
     uint32_t flops_per_ns; /* that a processor sustains, roughly */
     bool stops_early;      /* forward: a wave computes nothing past the last key that its rows see */
     bool dropout_by_head;  /* a block of one head draws faster, since its Philox key is a scalar */
+    bool no_matrix_cores;  /* products are so slow that options, fp32 and the fallback add little to them */
     struct shape forward[DIM_CLASSES], decode[DIM_CLASSES], queries[DIM_CLASSES], keys[DIM_CLASSES],
         bias[DIM_CLASSES];
 };
