@@ -1,4 +1,4 @@
-"""Four processes generate text with their KV caches in one daemon, which holds their shared prompt once.
+"""Four processes go on with one story. Its keys and values are computed once, and the daemon holds them once.
 
 usage: python examples/generate.py [--model NAME] [--tokens N]
 """
@@ -7,11 +7,9 @@ from __future__ import annotations
 
 import argparse
 import multiprocessing
-import os
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
-import attnd
 import attnd.transformers
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -19,42 +17,28 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 PROMPT = (
     "The lighthouse stood on a rock two miles out from the village, and in winter the boat came only once a "
     "month. Its keeper had lived there for thirty years. He wound the clock at dawn, trimmed the lamp at "
-    "dusk, and wrote down in a green book every ship that passed and every storm that broke on the rock."
+    "dusk, and wrote down in a green book every ship that passed and every storm that broke on the rock. "
+    "The book was his fourth. The other three lay in a chest under the stairs, wrapped in oilcloth, and "
+    "nobody but he had ever opened them. When the wind was in the west he could hear the church bell, and "
+    "he set the clock by it, though he knew that the bell was usually late."
 )
 OPENINGS = [" One night he saw", " The people of the village", " On the last page of the book", " In spring,"]
 
 
-class Writer:
-    def __init__(self, name: str) -> None:
-        self.tokenizer: Any = AutoTokenizer.from_pretrained(name)
-        self.model: Any = AutoModelForCausalLM.from_pretrained(
-            name, attn_implementation="attnd", dtype=torch.float32
-        )
-
-    def new_cache(self) -> attnd.KVCache:
-        config = self.model.config
-        kv_heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
-        head_dim = getattr(config, "head_dim", config.hidden_size // config.num_attention_heads)
-        return attnd.KVCache(config.num_hidden_layers, kv_heads, head_dim, torch.float32)
-
-    @torch.no_grad()
-    def feed(self, cache: attnd.KVCache, tokens: list[int]) -> int:
-        """Adds tokens to the cache, and returns the likeliest next one."""
-        positions = torch.arange(len(tokens)) + cache.length()
-        with attnd.transformers.caching([cache]):
-            result = self.model(torch.tensor([tokens]), position_ids=positions[None], use_cache=False)
-        return int(result.logits[0, -1].argmax())
-
-
-def write(daemon: attnd.Daemon, prompt_name: str, model: str, opening: str, count: int) -> str:
+def write(name: str, opening: str, count: int) -> str:
     torch.set_num_threads(1)
-    attnd.connect(daemon.socket, device=daemon.device)
-    writer = Writer(model)
-    with attnd.KVCache.open(prompt_name) as cache:
-        tokens = [writer.feed(cache, writer.tokenizer.encode(opening, add_special_tokens=False))]
-        while len(tokens) < count:
-            tokens.append(writer.feed(cache, tokens[-1:]))
-    return opening + str(writer.tokenizer.decode(tokens))
+    tokenizer: Any = AutoTokenizer.from_pretrained(name)
+    model: Any = AutoModelForCausalLM.from_pretrained(name)
+    attnd.transformers.share(model.to("cuda" if torch.cuda.is_available() else "cpu"))
+
+    # This only watches, to show what sharing saves.
+    computed: list[int] = []
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: computed.append(ids[0].shape[1]))
+
+    inputs = tokenizer(PROMPT + opening, return_tensors="pt").to(model.device)
+    length = inputs.input_ids.shape[1]
+    tokens = model.generate(**inputs, max_new_tokens=count, do_sample=False)
+    return f"computed {computed[0]} of {length} tokens: {opening + tokenizer.decode(tokens[0, length:])!r}"
 
 
 def main() -> None:
@@ -63,20 +47,14 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=24)
     arguments = parser.parse_args()
 
-    daemon, writer, name = attnd.connect(), Writer(arguments.model), f"prompt-{os.getpid()}"
-    # Workers are forked from a server, so that they share its imports and none of this process's threads.
+    # Workers are forked from a server, so that they share its imports.
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["attnd.transformers"])
-    with writer.new_cache() as prompt, ProcessPoolExecutor(len(OPENINGS), context) as workers:
-        writer.feed(prompt, writer.tokenizer.encode(PROMPT))
-        prompt.publish(name)
-        print(f"The daemon holds the prompt's {prompt.length()} tokens once, on {daemon.device}.")
-        texts = [
-            workers.submit(write, daemon, name, arguments.model, opening, arguments.tokens)
-            for opening in OPENINGS
-        ]
-        for text in texts:
-            print(repr(text.result()))
+    # The first has ended before the others start.
+    for openings in (OPENINGS[:1], OPENINGS[1:]):
+        with ProcessPoolExecutor(len(openings), context) as workers:
+            for text in [workers.submit(write, arguments.model, x, arguments.tokens) for x in openings]:
+                print(text.result())
 
 
 if __name__ == "__main__":

@@ -89,3 +89,17 @@ def python(daemon, tmp_path):
         return result
 
     return run
+
+
+@pytest.fixture
+def no_prefixes(daemon):
+    from sharing import drop_prefixes
+
+    drop_prefixes(daemon)
+
+
+@pytest.fixture(params=["auto", "copy"])
+def way(request, monkeypatch):
+    """To the daemon's pages: mapping or copying."""
+    monkeypatch.setenv("ATTND_SHARE", request.param)
+    return request.param

@@ -18,6 +18,9 @@ STRUCTS = {
     "attnd_options": _abi.ClientOptions,
     "attnd_import": _abi.Import,
     "attnd_sequence_shape": _abi.SequenceShape,
+    "attnd_model": _abi.Model,
+    "attnd_page_layout": _abi.PageLayout,
+    "attnd_slab": _abi.Slab,
     "attnd_direct_options": _abi.DirectOptions,
 }
 HEADERS = [ROOT / "client/attnd.h", ROOT / "client/direct/attnd_direct.h"]
@@ -35,6 +38,7 @@ def facts():
                 int(kind in (ctypes.c_float, ctypes.c_double)),
             )
     numbers = {"ok": _abi.OK, "invalid": _abi.INVALID, "pending": _abi.PENDING, "max_rank": _abi.MAX_RANK}
+    numbers |= {name: getattr(_abi, name) for name in ("PAGE_TOKENS", "PAGE_ALIGNMENT", "DIGEST_BYTES")}
     numbers |= _abi.KINDS
     for word, code in _abi.DTYPES.items():
         name = word.replace("bfloat", "bf").replace("float", "fp")

@@ -1,6 +1,5 @@
 """Whole models against eager attention. The pretrained ones are downloaded from Hugging Face."""
 
-import ast
 import contextlib
 import copy
 import runpy
@@ -213,14 +212,14 @@ def test_a_diffusion_model_gives_the_same_image(daemon):
     torch.testing.assert_close(got, image(), atol=1e-4, rtol=1e-4)
 
 
-def test_the_example_of_four_processes_writes_what_eager_would(python, daemon):
+def test_the_example_of_four_processes_writes_what_eager_would(python, no_prefixes):
     path = ROOT / "examples/generate.py"
-    with reaching(daemon, 6 + 4 * 6 * 6):
-        lines = python(path.read_text(), "--tokens=6").stdout.splitlines()
+    lines = python(path.read_text(), "--tokens=6").stdout.splitlines()
 
     example, tokenizer = runpy.run_path(path), transformers.AutoTokenizer.from_pretrained(GPT2)
     eager = transformers.AutoModelForCausalLM.from_pretrained(GPT2, attn_implementation="eager")
-    for opening, line in zip(example["OPENINGS"], lines[1:], strict=True):
+    for opening, shared, line in zip(example["OPENINGS"], (0, 128, 128, 128), lines, strict=True):
         inputs = tokenizer(example["PROMPT"] + opening, return_tensors="pt")
         tokens = eager.generate(**inputs, do_sample=False, max_new_tokens=6)
-        assert ast.literal_eval(line) == opening + tokenizer.decode(tokens[0, -6:])
+        length, text = inputs.input_ids.shape[1], opening + tokenizer.decode(tokens[0, -6:])
+        assert line == f"computed {length - shared} of {length} tokens: {text!r}"

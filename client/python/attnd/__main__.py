@@ -37,7 +37,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     run = commands.add_parser(
         "run",
         help="run a program with its attention computed by attnd",
-        usage="%(prog)s [--no-flash-attn] [-m] PROGRAM [ARGUMENT ...]",
+        usage="%(prog)s [--share] [--no-flash-attn] [-m] PROGRAM [ARGUMENT ...]",
         description="Runs a Python program with PyTorch's scaled_dot_product_attention routed to attnd, and "
         "with attnd as its flash_attn. Reports at the end how many calls attnd served."
         " Its children count too.",
@@ -45,6 +45,9 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     )
     run.add_argument(
         "-m", dest="is_module", action="store_true", help="PROGRAM is a module, as for python -m"
+    )
+    run.add_argument(
+        "--share", action="store_true", help="as if attnd.transformers.share() were called on every model"
     )
     run.add_argument("--no-flash-attn", action="store_true", help="leave `import flash_attn` as it is")
     run.add_argument("program", nargs=argparse.REMAINDER, metavar="PROGRAM")
@@ -85,7 +88,7 @@ def main() -> None:
         sys.exit(_fork.load("_report").main(sys.argv[2:]))
     parsed = _parse(sys.argv[1:])
     sys.argv = parsed.program
-    atexit.register(_report, _launcher.start(not parsed.no_flash_attn), os.getpid())
+    atexit.register(_report, _launcher.start(not parsed.no_flash_attn, parsed.share), os.getpid())
     _run_as_main(sys.argv[0], parsed.is_module)
 
 

@@ -14,6 +14,7 @@ from ctypes import (
     c_float,
     c_int,
     c_int64,
+    c_uint8,
     c_uint32,
     c_uint64,
     c_void_p,
@@ -27,6 +28,7 @@ from ._system import system
 
 OK, INVALID, PENDING = 0, 1, 16
 MAX_RANK = 8
+PAGE_TOKENS, PAGE_ALIGNMENT, DIGEST_BYTES = 64, 256, 32
 KINDS = {"forward": 0, "backward": 1, "merge": 2, "dropout_mask": 3, "append": 4}
 DTYPES = {"float16": 1, "bfloat16": 2, "float32": 3, "bool": 4, "int32": 5, "int64": 6}
 DTYPES |= {"int8": 7, "float8_e4m3fn": 8, "float8_e4m3fnuz": 9}
@@ -117,6 +119,20 @@ class SequenceShape(Sized):
     _fields_ = _fields((c_int, "dtype"), (c_uint32, "layers kv_heads head_dim head_dim_v"))
 
 
+class Model(Sized):
+    _fields_ = _fields((c_uint8 * DIGEST_BYTES, "digest"), (c_char_p, "name"), (c_int64, "window"))
+
+
+class PageLayout(Sized):
+    _fields_ = _fields(
+        (c_uint64, "bytes"), (c_int64, "k_row v_row"), (c_uint64, "v_offset k_scale_offset v_scale_offset")
+    )
+
+
+class Slab(Sized):
+    _fields_ = _fields((c_int, "fd"), (c_uint64, "id bytes"), (c_void_p, "data"))
+
+
 class DirectOptions(Sized):
     _fields_ = _fields((c_bool, "portable"), (c_char_p, "device hip_library"))
 
@@ -149,10 +165,23 @@ _CLIENT: dict[str, tuple[Any, ...]] = {
     "attnd_sequence_length": (c_int, c_void_p, c_uint32, POINTER(c_int64), _FAILURE),
     "attnd_sequence_get_shape": (None, c_void_p, POINTER(SequenceShape)),
     "attnd_sequence_free": (None, c_void_p),
+    "attnd_sequence_match": (
+        *(c_int, c_void_p, c_void_p, POINTER(SequenceShape), POINTER(Model), c_void_p, c_int64),
+        *(_MADE, POINTER(c_int64), _FAILURE),
+    ),
+    "attnd_sequence_reserve": (c_int, c_void_p, c_int64, c_void_p, _FAILURE),
+    "attnd_sequence_seal": (c_int, c_void_p, c_int64, c_void_p, c_int64, _FAILURE),
+    "attnd_sequence_read": (c_int, c_void_p, c_int64, c_int64, c_void_p, c_uint64, _FAILURE),
+    "attnd_sequence_write": (c_int, c_void_p, c_int64, c_int64, c_void_p, c_uint64, _FAILURE),
+    "attnd_sequence_get_layout": (None, c_void_p, POINTER(PageLayout)),
+    "attnd_slab_open": (c_int, c_void_p, c_uint64, POINTER(POINTER(Slab)), _FAILURE),
+    "attnd_slab_close": (None, POINTER(Slab)),
 }
 _DIRECT: dict[str, tuple[Any, ...]] = {
     "attnd_direct_open": (c_int, POINTER(DirectOptions), _MADE, _FAILURE),
     "attnd_direct_plan": (c_int, c_void_p, POINTER(Op), POINTER(c_uint64), _FAILURE),
+    "attnd_direct_map": (c_int, c_void_p, POINTER(Slab), _MADE, _FAILURE),
+    "attnd_direct_unmap": (None, c_void_p, c_void_p),
     # Plain addresses are the quickest for ctypes to pass.
     "attnd_direct_launch": (c_int, c_void_p, c_void_p, c_void_p, c_void_p, c_uint64, c_void_p),
 }

@@ -16,11 +16,9 @@ from transformers.utils.generic import ModelOutput
 from ._cache import KVCache
 from ._error import InvalidError
 from ._model_cache import Call, ModelCache, calls, refusal
+from ._model_inputs import CACHE_ARGUMENTS
 from ._system import system
 from ._uncompiled import uncompiled, uncompiled_frame
-
-# What models have called their cache argument, newest first.
-_CACHE_ARGUMENTS = ("cache", "past_key_values")
 
 # By thread. PyTorch 2.4 cannot compile a threading.local.
 open_caches: dict[int, Sequence[KVCache]] = {}
@@ -61,7 +59,7 @@ def is_open() -> bool:
 
 
 def _check_inputs(call: Call, named: dict[str, Any]) -> None:
-    for name in _CACHE_ARGUMENTS:
+    for name in CACHE_ARGUMENTS:
         if not isinstance(named.pop(name, None), ModelCache | None):
             raise refusal(
                 "the model was given a cache of its own, as generate() does with use_cache; "
@@ -148,9 +146,9 @@ def _prepare(
     if len(arguments) > len(positional):
         raise refusal(f"{type(model).__name__} does not name its arguments; pass them by keyword")
     named = dict(zip(positional, arguments, strict=False), **named)
-    known = [name for name in _CACHE_ARGUMENTS if any(x.name == name for x in parameters)]
+    known = [name for name in CACHE_ARGUMENTS if any(x.name == name for x in parameters)]
     # A subclass may pass on arguments that it does not name. Either name reaches a model of a later release.
-    with_cache = {known[0] if known else _CACHE_ARGUMENTS[-1]: ModelCache(), "use_cache": True}
+    with_cache = {known[0] if known else CACHE_ARGUMENTS[-1]: ModelCache(), "use_cache": True}
     call = Call(open_caches[threading.get_ident()])
     _check_inputs(call, named)
     if model not in _checked_models:

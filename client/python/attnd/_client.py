@@ -20,9 +20,9 @@ _WAIT_MS = 50
 _CANCEL_SECONDS = 2
 
 
-def free_with(owner: object, free: Callable[[int], None], handle: int, parent: object = None) -> Any:
+def free_with(owner: object, free: Callable[..., None], *arguments: Any, parent: object = None) -> Any:
     """Frees a handle when `owner` is collected or the result is called, and keeps `parent` until then."""
-    finalizer = weakref.finalize(owner, lambda _parent: _signals.call(free, handle), parent)
+    finalizer = weakref.finalize(owner, lambda _parent: _signals.call(free, *arguments), parent)
     # Other threads may still be running at exit, and the daemon frees what a closed connection held.
     finalizer.atexit = False
     return finalizer
@@ -85,7 +85,7 @@ class Buffer:
 
     def __init__(self, client: Client, handle: int, address: int, size: int) -> None:
         self.handle, self.address, self.size = handle, address, size
-        free_with(self, client.library.attnd_buffer_free, handle, client)
+        free_with(self, client.library.attnd_buffer_free, handle, parent=client)
 
     @classmethod
     def shared(cls, client: Client, size: int) -> Buffer:

@@ -22,6 +22,13 @@ ALIGNMENT = 256
 _MOST_PLANS = 1024
 
 
+class Described:
+    """Tensors of an op that are no PyTorch tensors, and are the same at every launch."""
+
+    def __init__(self, tensors: dict[str, _abi.Tensor]) -> None:
+        self.tensors = tensors
+
+
 def _wants_portable_kernels() -> bool:
     value = os.environ.get("ATTND_KERNELS") or "auto"
     if value not in ("auto", "portable"):
@@ -65,12 +72,13 @@ def why_unusable(index: int) -> str | None:
 class Plan:
     """An op that can be launched again on other tensors with the same shapes, strides and alignment."""
 
-    def __init__(self, kind: str, tensors: Tensors, scalars: Scalars) -> None:
+    def __init__(self, kind: str, tensors: Tensors, scalars: Scalars, fixed: Described | None = None) -> None:
         _array.expect_together(tensors)
         views = {name: _array.view(name, tensor) for name, tensor in tensors.items()}
         described = {name: view.describe(data=view.address) for name, view in views.items()}
         self.scalars, self.shapes = dict(scalars), [view.shape for view in views.values()]
         self._tensors = tuple(described.values())
+        described |= fixed.tensors if fixed else {}
         # A scalar that is given as a tensor is hashed by identity, and its value may change.
         self.is_reusable = not any(isinstance(value, torch.Tensor) for value in scalars.values())
         self._op, self._failure = _op.encode(kind, described, scalars), _abi.Failure()
@@ -136,8 +144,8 @@ class _Thread(threading.local):
 thread = _Thread()
 
 
-def launch(kind: str, tensors: Tensors, scalars: Scalars) -> None:
-    facts, addresses = [kind, *scalars.items()], []
+def launch(kind: str, tensors: Tensors, scalars: Scalars, fixed: Described | None = None) -> None:
+    facts, addresses = [kind, fixed, *scalars.items()], []
     try:
         for name, x in tensors.items():
             address = x.data_ptr()
@@ -147,5 +155,5 @@ def launch(kind: str, tensors: Tensors, scalars: Scalars) -> None:
         _array.expect_together(tensors)
         raise
     key = tuple(facts)
-    plan = thread.plans.get(key) or thread.remember(key, Plan(kind, tensors, scalars))
+    plan = thread.plans.get(key) or thread.remember(key, Plan(kind, tensors, scalars, fixed))
     plan.launch(addresses)

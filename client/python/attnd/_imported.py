@@ -70,6 +70,10 @@ class _Runtime:
         return start.value or 0, size.value, handle
 
 
+def pci_address(index: int) -> bytes:
+    return _Runtime().pci_address(index)
+
+
 class Card:
     """A client's queues on one GPU, and the allocations on it that the daemon has imported."""
 

@@ -8,6 +8,7 @@ import importlib.util
 import json
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -25,14 +26,19 @@ def _route() -> None:
     start_routing()
 
 
-class _RouteAfterTorch(importlib.abc.MetaPathFinder):
-    """Waits for the program to import PyTorch, since programs set its environment variables before that."""
+def _share() -> None:
+    importlib.import_module("attnd.transformers")
+    importlib.import_module("attnd._sharing").share_every_model()
 
-    def __init__(self) -> None:
-        self._is_searching = False
+
+class _AfterImport(importlib.abc.MetaPathFinder):
+    """Waits for the program to import a module, since programs set its environment variables before that."""
+
+    def __init__(self, name: str, action: Callable[[], None]) -> None:
+        self.name, self._action, self._is_searching = name, action, False
 
     def find_spec(self, name: str, *_: Any, **__: Any) -> importlib.machinery.ModuleSpec | None:
-        if name != "torch" or self._is_searching:
+        if name != self.name or self._is_searching:
             return None
         self._is_searching = True
         try:
@@ -42,32 +48,38 @@ class _RouteAfterTorch(importlib.abc.MetaPathFinder):
         if spec and spec.loader:
             execute = spec.loader.exec_module
 
-            def execute_and_route(module: ModuleType) -> None:
+            def execute_and_act(module: ModuleType) -> None:
                 execute(module)
                 sys.meta_path.remove(self)
-                _route()
+                self._action()
 
-            spec.loader.exec_module = execute_and_route  # type: ignore[method-assign]
+            spec.loader.exec_module = execute_and_act  # type: ignore[method-assign]
         return spec
 
 
-def _set_up(tally: Tally, with_flash_attn: bool, place_in_path: int) -> None:
+def _after_import(name: str, action: Callable[[], None]) -> None:
+    if name in sys.modules:
+        action()
+    elif not any(isinstance(finder, _AfterImport) and finder.name == name for finder in sys.meta_path):
+        sys.meta_path.insert(0, _AfterImport(name, action))
+
+
+def _set_up(tally: Tally, with_flash_attn: bool, shares: bool, place_in_path: int) -> None:
     tally.join()
     if _STAND_INS in sys.path:
         sys.path.remove(_STAND_INS)
     if with_flash_attn:
         sys.path.insert(place_in_path, _STAND_INS)
-    if "torch" in sys.modules:
-        _route()
-    elif not any(isinstance(finder, _RouteAfterTorch) for finder in sys.meta_path):
-        sys.meta_path.insert(0, _RouteAfterTorch())
+    _after_import("torch", _route)
+    if shares:
+        _after_import("transformers.modeling_utils", _share)
 
 
-def start(with_flash_attn: bool) -> Tally:
+def start(with_flash_attn: bool, shares: bool) -> Tally:
     """In the first process, whose path starts with the program's folder."""
     tally = Tally.new()
-    _set_up(tally, with_flash_attn, 1)
-    os.environ[_VARIABLE] = json.dumps([tally.path, tally.target, with_flash_attn])
+    _set_up(tally, with_flash_attn, shares, 1)
+    os.environ[_VARIABLE] = json.dumps([tally.path, tally.target, with_flash_attn, shares])
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (_STARTUP, os.environ.get("PYTHONPATH"))))
     return tally
 
@@ -75,5 +87,5 @@ def start(with_flash_attn: bool) -> Tally:
 def join_parent() -> None:
     """In a new interpreter, before the program's folder is put on its path."""
     if _VARIABLE in os.environ:
-        path, target, with_flash_attn = json.loads(os.environ[_VARIABLE])
-        _set_up(Tally(path, target), with_flash_attn, 0)
+        path, target, with_flash_attn, shares = json.loads(os.environ[_VARIABLE])
+        _set_up(Tally(path, target), with_flash_attn, shares, 0)

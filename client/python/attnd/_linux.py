@@ -7,11 +7,14 @@ import os
 import select
 import shutil
 import signal
+import stat
 import subprocess
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, NoReturn
+
+from ._error import Error
 
 # Where meson-python puts a wheel's libraries.
 NATIVE_FOLDER = Path(__file__).parent.with_name(".attnd.mesonpy.libs")
@@ -28,7 +31,8 @@ _SERVICE_VARIABLES = (
     "JOURNAL_STREAM",
 )
 
-# The daemon may outlive this process, so it runs in a background shell, which then removes its folder.
+# The daemon may outlive this process, so it runs in a background shell, which then removes a private
+# daemon's folder.
 _LAUNCHER = '{ "$@"; rm -rf -- "$0"; } &'
 
 register_at_fork = os.register_at_fork
@@ -59,15 +63,31 @@ def new_private_socket() -> str:
     return os.path.join(tempfile.mkdtemp(prefix="attnd-", dir=parent if fits else "/tmp"), "attnd.sock")
 
 
+def user_socket(_usual: str) -> str:
+    """Where this user's processes meet at a daemon that one of them starts."""
+    runtime = os.environ.get("XDG_RUNTIME_DIR", "")
+    if os.access(runtime, os.W_OK):
+        return os.path.join(runtime, "attnd", "attnd.sock")
+    folder = os.path.join(tempfile.gettempdir(), f"attnd-{os.geteuid()}")
+    with contextlib.suppress(FileExistsError):
+        os.mkdir(folder, 0o700)
+    status = os.lstat(folder)
+    if status.st_uid != os.geteuid() or not stat.S_ISDIR(status.st_mode) or status.st_mode & 0o077:
+        raise Error(f"{folder} is not a folder of this user's alone; set XDG_RUNTIME_DIR to one", "denied")
+    return os.path.join(folder, "attnd.sock")
+
+
 @contextlib.contextmanager
-def launch_daemon(command: list[str], socket: str, log: IO[bytes]) -> Iterator[Callable[[int], bool]]:
+def launch_daemon(
+    command: list[str], socket: str, log: IO[bytes], is_private: bool
+) -> Iterator[Callable[[int], bool]]:
     """Gives a function that waits some milliseconds for the daemon to end, and says whether it has."""
     # The pipe closes when both the daemon and its shell have ended.
     reader, writer = os.pipe()
     with open(reader, "rb"):
         with open(writer, "wb"):
             subprocess.run(
-                ["/bin/sh", "-c", _LAUNCHER, os.path.dirname(socket), *command],
+                ["/bin/sh", "-c", _LAUNCHER, os.path.dirname(socket) if is_private else "", *command],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

@@ -128,7 +128,7 @@ def _describe(request: dict[str, Any], builds_one_row: bool) -> Tensor | None:
         raise _NeedsBuildingError
     if padding is None and _may_omit(request, options, q_start, queries):
         return None
-    if options or (padding is None and not builds_one_row):
+    if options or not builds_one_row:
         return LazyMask(shape, options, torch.empty(0, device=device), padding)
     return (torch.ones(keys, dtype=torch.bool, device=device) if padding is None else padding).expand(shape)
 

@@ -13,7 +13,7 @@ from ._error import Error
 class Queue:
     def __init__(self, client: Client, device: bytes) -> None:
         self.handle = _abi.make(client.library.attnd_queue_new, client.handle, device, client.priority)
-        free_with(self, client.library.attnd_queue_free, self.handle, client)
+        free_with(self, client.library.attnd_queue_free, self.handle, parent=client)
 
 
 class QueuePool:

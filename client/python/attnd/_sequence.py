@@ -39,7 +39,7 @@ class Handle:
     def _take(self, value: int, place: _Place) -> None:
         self.value, self.place, self._is_published = value, place, False
         self._free = free_with(
-            self, self.library.attnd_sequence_free, value, (self.connection.client, place.queue)
+            self, self.library.attnd_sequence_free, value, parent=(self.connection.client, place.queue)
         )
         place.sequences.add(self)
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import dataclasses
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, TypeVar
 
 from . import _abi, _private
@@ -20,6 +21,16 @@ if TYPE_CHECKING:
     from ._imported import Card
 
 _Result = TypeVar("_Result")
+
+# The statuses of a call whose daemon has ended.
+GONE = ("no_daemon", "interrupted", "lost")
+
+
+class _Thread(threading.local):
+    has_spare_daemon = False
+
+
+_thread = _Thread()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,6 +72,7 @@ class Session:
 
     def forget_connection(self) -> None:
         self._connection: Connection | None = None
+        self._spare: Session | None = None
         self._lock = threading.Lock()
 
     def connection(self) -> Connection:
@@ -69,7 +81,19 @@ class Session:
                 self._connection = self._connect()
             return self._connection
 
+    def prefer_direct_mode(self) -> None:
+        self.direct = _direct_by_environment(True)
+
     def use(self, action: Callable[[Connection], _Result]) -> _Result:
+        try:
+            return self._use_own(action)
+        except Error as error:
+            if not (_thread.has_spare_daemon and error.status in (*GONE, "quota")):
+                raise
+        self._spare = self._spare or _PrivateSession(None, self.device, self.interactive, self.direct)
+        return self._spare._use_own(action)
+
+    def _use_own(self, action: Callable[[Connection], _Result]) -> _Result:
         """Calls `action`, and again with a new private daemon if it found that the old one had ended."""
         connection = self.connection()
         try:
@@ -95,17 +119,32 @@ class Session:
     def _connect(self) -> Connection:
         if self.socket:
             return Connection(self._client(self.socket), private=False)
-        for socket in filter(None, (self.private_socket, _default_socket())):
-            try:
-                return Connection(self._client(socket), private=socket == self.private_socket)
-            except Error as error:
-                if error.status not in ("no_daemon", "interrupted"):
-                    raise
+        return self._connect_to_any(self.private_socket, default_socket())
+
+    def _connect_to_any(self, *sockets: str | None) -> Connection:
+        for socket in filter(None, sockets):
+            if client := _private.try_connecting(self._client, socket):
+                return Connection(client, private=socket == self.private_socket)
         if self.private_socket:
             system.forget_daemon(self.private_socket)
         client = _private.start(self.device, self._client)
         self.private_socket = client.socket
         return Connection(client, private=True)
+
+
+class _PrivateSession(Session):
+    def _connect(self) -> Connection:
+        return self._connect_to_any(self.private_socket)
+
+
+@contextlib.contextmanager
+def spare_daemon() -> Iterator[None]:
+    """Meanwhile, an op of this thread's goes to a private daemon if its own has ended or has no room."""
+    outer, _thread.has_spare_daemon = _thread.has_spare_daemon, True
+    try:
+        yield
+    finally:
+        _thread.has_spare_daemon = outer
 
 
 def _direct_by_environment(default: bool) -> bool:
@@ -115,7 +154,7 @@ def _direct_by_environment(default: bool) -> bool:
     return value == "1" if value else default
 
 
-def _default_socket() -> str:
+def default_socket() -> str:
     path = ctypes.create_string_buffer(4096)
     _abi.call(_abi.client().attnd_socket_path, path, len(path))
     return os.fsdecode(path.value)

@@ -56,8 +56,14 @@ def new_private_socket() -> str:
     return f"private-{os.urandom(8).hex()}"
 
 
+def user_socket(usual: str) -> str:
+    return usual
+
+
 @contextlib.contextmanager
-def launch_daemon(command: list[str], socket: str, log: IO[bytes]) -> Iterator[Callable[[int], bool]]:
+def launch_daemon(
+    command: list[str], socket: str, log: IO[bytes], _is_private: bool
+) -> Iterator[Callable[[int], bool]]:
     environment = dict(os.environ)
     # HIP opens its other DLLs by name.
     if hip_library := loaded_hip_library():

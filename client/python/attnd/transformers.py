@@ -7,18 +7,21 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.generation.utils import GenerationMixin
 from transformers.masking_utils import AttentionMaskInterface
 from transformers.modeling_utils import AttentionInterface, PreTrainedModel
 
-from . import _autograd, _caching, _model_cache, _shortcut
+from . import _autograd, _caching, _model_cache, _paged_tensor, _sharing, _shortcut
 from ._caching import caching
 from ._error import InvalidError
 from ._lazy_mask import LazyMask, is_as_described
 from ._model_masks import make_cached_mask, make_mask
 from ._op import Scalars, Tensors
+from ._paged_tensor import PagedTensor
+from ._sharing import share
 from ._uncompiled import uncompiled
 
-__all__ = ["attention_forward", "caching"]
+__all__ = ["attention_forward", "caching", "share"]
 
 # Arguments of some models that change the result, and that attnd has no option for.
 _REFUSED = ("head_mask", "block_indices", "sinks")
@@ -146,11 +149,17 @@ def attention_forward(
         is_causal = getattr(module, "is_causal", True)
     if _caching.open_caches and _caching.is_open():
         return _attend_cached(query, key, value, attention_mask, is_causal, tensors, scalars), None
+    if type(key) is PagedTensor or type(value) is PagedTensor:
+        out = _paged_tensor.attend(query, key, value, attention_mask, is_causal, tensors, scalars)
+        if out is not None:
+            return out, None
+        key, value = _paged_tensor.dense(key), _paged_tensor.dense(value)
     return _attend(query, key, value, attention_mask, is_causal, tensors, scalars), None
 
 
 def _make_mask(*arguments: Any, **request: Any) -> Tensor | None:
-    if _caching.open_caches and _caching.is_open():
+    generation = _sharing.current()
+    if (generation and generation.is_in_call) or (_caching.open_caches and _caching.is_open()):
         return make_cached_mask(*arguments, **request)
     return make_mask(*arguments, **request)
 
@@ -159,6 +168,9 @@ def _call_model(self: Any, *arguments: Any, **named: Any) -> Any:
     run = super(PreTrainedModel, self).__call__
     if _caching.open_caches and _caching.is_open():
         return _caching.call_model(self, run, arguments, named)
+    generation = _sharing.current()
+    if generation and generation.model is self and not (generation.is_in_call or arguments):
+        return generation.call_model(run, named)
     return run(*arguments, **named)
 
 
@@ -169,8 +181,7 @@ def _refuse_unfit_model(self: Any, *arguments: Any, **named: Any) -> str:
     """transformers gives a registered implementation to any model. One that knows only eager attention would
     add a boolean mask to its scores, or go without a causal one."""
     chosen = _choose_implementation(self, *arguments, **named)
-    is_fit = self._supports_sdpa or (self._supports_flash_attn and self._supports_attention_backend)
-    if chosen == "attnd" and not is_fit:
+    if chosen == "attnd" and not _sharing.is_fit(self):
         raise InvalidError(
             f'attn_implementation: {type(self).__name__} needs an attention of its own; load it with "eager"'
         )
@@ -179,5 +190,6 @@ def _refuse_unfit_model(self: Any, *arguments: Any, **named: Any) -> str:
 
 AttentionInterface.register("attnd", attention_forward)
 AttentionMaskInterface.register("attnd", _make_mask)
+GenerationMixin.generate = _sharing.with_sharing(GenerationMixin.generate)  # type: ignore[method-assign]
 PreTrainedModel.__call__ = _call_model  # type: ignore[method-assign]
 PreTrainedModel.get_correct_attn_implementation = _refuse_unfit_model  # type: ignore[method-assign]
