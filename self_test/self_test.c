@@ -158,11 +158,49 @@ static attnd_status check_decode(struct trial *trial, struct variant variant, un
     return trial_check(trial, ops, count);
 }
 
+static const attnd_tensor *scales_of(struct trial *trial, const attnd_tensor *codes)
+{
+    attnd_tensor *scales = trial_input(trial, attnd_tensor_dense(ATTND_FP32, 3, codes->shape));
+
+    for (int64_t i = element_count(scales); i-- > 0;)
+        element_set(scales, i, element_get(scales, i) / element_largest_code(codes->dtype));
+    return scales;
+}
+
+static attnd_op with_8_bit_cache(struct trial *trial, attnd_op op, attnd_dtype dtype)
+{
+    op.k = trial_input(trial, attnd_tensor_dense(dtype, op.k->rank, op.k->shape));
+    op.v = trial_input(trial, attnd_tensor_dense(dtype, op.v->rank, op.v->shape));
+    op.k_scale = scales_of(trial, op.k);
+    op.v_scale = scales_of(trial, op.v);
+    return op;
+}
+
+/* Each module has all three formats, so each op tries another. The last two are a batch. */
+static attnd_status check_8_bit_caches(struct trial *trial, struct variant variant)
+{
+    attnd_op ops[SELF_TEST_MAX_OPS];
+
+    begin(trial, "attention over an 8-bit cache", variant);
+    ops[0] = with_8_bit_cache(trial, forward_op(trial, variant, HEADS, QUERIES, KEYS), ATTND_FP8_E4M3);
+    TRY(trial_check(trial, ops, 1));
+
+    begin(trial, "decode over an 8-bit cache", variant);
+    ops[0] = with_8_bit_cache(trial, decode_op(trial, variant), ATTND_INT8);
+    TRY(trial_check(trial, ops, 1));
+    if (variant.dim > NARROW_DIM)
+        return ATTND_OK;
+    ops[1] = with_8_bit_cache(trial, decode_op(trial, variant), ATTND_FP8_E4M3_FNUZ);
+    return trial_check(trial, ops, 2);
+}
+
 static attnd_status check_class(struct trial *trial, const struct class_limits *limits, attnd_dtype dtype)
 {
     const struct variant variant = {dtype, limits->dim ? limits->dim : FALLBACK_DIM,
                                     limits->dim ? limits->dim_v : FALLBACK_DIM, limits->general};
 
+    if (limits->quantized)
+        return check_8_bit_caches(trial, variant);
     TRY(check_passes(trial, variant));
     if (variant.general && variant.dim <= SHORT_BACKWARD_DIM && !limits->fp32)
         TRY(check_short_sequence(trial, variant));
@@ -173,7 +211,8 @@ static attnd_status check_class(struct trial *trial, const struct class_limits *
 static bool stands_for_its_kind(enum dim_class dim_class)
 {
     return dim_class == CLASS_128 || dim_class == CLASS_64_GENERAL || dim_class == CLASS_384_GENERAL ||
-           dim_class == CLASS_64_GENERAL_FP32 || class_limits[dim_class].dim == 0;
+           dim_class == CLASS_64_GENERAL_FP32 || dim_class == CLASS_64_QUANTIZED ||
+           dim_class == CLASS_576_QUANTIZED || class_limits[dim_class].dim == 0;
 }
 
 static attnd_status check_classes(struct trial *trial, enum scope scope)
@@ -184,7 +223,7 @@ static attnd_status check_classes(struct trial *trial, enum scope scope)
         if (scope < SCOPE_FULL && !stands_for_its_kind(dim_class))
             continue;
         TRY(check_class(trial, limits, limits->fp32 ? ATTND_FP32 : ATTND_BF16));
-        if (!limits->fp32)
+        if (!limits->fp32 && !limits->quantized)
             TRY(check_class(trial, limits, ATTND_FP16));
     }
     return ATTND_OK;

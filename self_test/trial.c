@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "proto/op/error.h"
+#include "proto/op/tensor.h"
 #include "reference/element.h"
 #include "reference/verdict.h"
 
@@ -36,17 +37,18 @@ attnd_tensor *trial_output(struct trial *trial, attnd_tensor tensor)
     return &trial->tensors[trial->tensor_count++];
 }
 
-/* Numbers have a variance of about 1, and one bool in eight is false. */
+/* Numbers have a variance of about 1, codes take all their range, and one bool in eight is false. */
 attnd_tensor *trial_input(struct trial *trial, attnd_tensor tensor)
 {
     attnd_tensor *input = trial_output(trial, tensor);
     const size_t size = element_size(input->dtype);
+    const double width = dtype_is_quantized(input->dtype) ? 2 * element_largest_code(input->dtype) : 3.5;
 
     for (size_t i = (size_t)element_count(input); i-- > 0;) {
         const double draw = noise_uniform(&trial->noise);
 
         element_store(input->dtype, (char *)input->data + i * size,
-                      input->dtype == ATTND_BOOL ? draw > 0.125 : 3.5 * (draw - 0.5));
+                      input->dtype == ATTND_BOOL ? draw > 0.125 : width * (draw - 0.5));
     }
     return input;
 }

@@ -4,7 +4,7 @@
 #include "reference/noise.h"
 #include "self_test/self_test.h"
 
-#define TRIAL_MAX_TENSORS 24
+#define TRIAL_MAX_TENSORS 32
 
 struct trial {
     struct self_test_device *device;

@@ -30,6 +30,7 @@ gpu_host_sources = files(
 amd_families = ['cdna2', 'rdna2', 'rdna3', 'rdna4']
 gpu_modules = []
 gpu_modules += {'name': 'small', 'source': 'small/kernels.c', 'uniform_branches': false}
+gpu_modules += {'name': 'quantize', 'source': 'small/quantize.c', 'uniform_branches': false}
 gpu_modules += {'name': 'mask', 'source': 'mask/kernels.c', 'threads': 128, 'uniform_branches': false}
 subdir('hopper')
 subdir('attention')

@@ -20,6 +20,9 @@
  * tile for mma_abt and a V tile for mma_ab. Both are written in patches, a chunk from each of PATCH_ROWS
  * rows.
  *
+ * interleave_bytes(first, second, half) makes two 16-bit numbers from one half of each word: `first` has
+ * their lower bytes, and `second` their upper.
+ *
  * The includer defines the constants TILE_FP16, false for bf16, and LDS_DIM, a multiple of 64. */
 #pragma once
 

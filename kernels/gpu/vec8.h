@@ -37,3 +37,19 @@ KERNEL_INLINE f32x8 vec8_gather(uint64_t address, uint32_t type, int64_t stride,
     }
     return vec8;
 }
+
+/* The same of a row that is known to have them all, side by side and aligned. */
+KERNEL_INLINE f32x8 vec8_load_aligned(uint64_t address, uint32_t type, int32_t first)
+{
+    if (type == TYPE_FP32)
+        return vec8_load_fp32(address + (uint32_t)first * 4);
+    return vec8_unpack(*(const GLOBAL u32x4 *)(uintptr_t)(address + (uint32_t)first * 2), type);
+}
+
+/* Whichever of the two the row allows. `first` is a multiple of 8. */
+KERNEL_INLINE f32x8 vec8_load(uint64_t address, uint32_t type, int64_t stride, int32_t first, int32_t end)
+{
+    if (stride == 1 && first + 8 <= end && address % 16 == 0)
+        return vec8_load_aligned(address, type, first);
+    return vec8_gather(address, type, stride, first, end);
+}

@@ -77,7 +77,8 @@ class Reach(unittest.TestCase):
 
     def test_by_default(self):
         # Direct mode has no batches.
-        for is_direct, unused in (False, set()), (True, {("small", "small_append_batch")}):
+        batches = {("small", "small_append_batch"), ("quantize", "quantize_append_batch")}
+        for is_direct, unused in (False, set()), (True, batches):
             reached = set(launches(is_direct))
             self.assertEqual({kind_of(module) for module, _ in reached}, set(map(kind_of, MODULES)))
             self.assertEqual(set(helper_kernels()) - reached, unused)

@@ -43,6 +43,7 @@ static void say_sequences(struct rig *rig, const struct scene *scene)
     say(rig, scene->cache == CACHE_DENSE, " dense-cache");
     say(rig, scene->cache == CACHE_PAGED, " page-size=%" PRId64, scene->page_size);
     say(rig, scene->cache_dtype != 0, " %s-cache", attnd_dtype_name(scene->cache_dtype));
+    say(rig, scene->scales != SCALES_PER_ROW, scene->scales == SCALES_ONE ? " one-scale" : " head-scales");
     say(rig, scene->appends, " append");
     say(rig, scene->left_padded, " k_first");
     for (int64_t i = 0; (scene->packed || scene->cache) && i < scene->batch; i++)

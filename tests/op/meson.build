@@ -12,6 +12,7 @@ test_op = executable(
     'numbers.c',
     'pattern.c',
     'property.c',
+    'quantized.c',
     'region_@0@.c'.format(os_name),
     'rig.c',
     'scene.c',

@@ -20,6 +20,10 @@
 #define FIRST_MASKED_SEED 2000000
 #define SMALL_PER_MASKED 3
 
+/* Seeds from here up draw 8-bit caches: small ops, and every fourth with such a mask. */
+#define FIRST_QUANTIZED_SEED 3000000
+#define SMALL_PER_QUANTIZED 4
+
 /* Multiply-adds in a forward pass. */
 #define SMALL_WORK 8000000
 #define BIG_WORK_LOW 12000000
@@ -213,10 +217,20 @@ static void draw_sequences(struct scene *scene)
     }
 }
 
+static bool seed_is_masked(int seed)
+{
+    return seed >= FIRST_QUANTIZED_SEED ? seed % 4 == 0 : seed >= FIRST_MASKED_SEED;
+}
+
+static bool seed_is_big(int seed)
+{
+    return seed >= FIRST_QUANTIZED_SEED ? seed_is_masked(seed) : seed >= FIRST_BIG_SEED;
+}
+
 static struct scene draw_scene(int seed)
 {
     struct scene scene = {0};
-    bool big = seed >= FIRST_BIG_SEED, masked = seed >= FIRST_MASKED_SEED;
+    bool big = seed_is_big(seed), masked = seed_is_masked(seed), quantized = seed >= FIRST_QUANTIZED_SEED;
 
     (masked ? draw_masked_sizes : big ? draw_big_sizes : draw_small_sizes)(&scene);
     if (!masked || chance(0.4)) {
@@ -227,8 +241,12 @@ static struct scene draw_scene(int seed)
         draw_masks(&scene);
     scene.op.layout = chance(0.3) ? ATTND_BHSD : ATTND_BSHD;
     scene.packed = chance(0.25);
-    if (chance(0.25))
+    if (quantized || chance(0.25))
         draw_cache(&scene);
+    if (quantized) {
+        scene.cache_dtype = (attnd_dtype)draw(ATTND_INT8, ATTND_FP8_E4M3_FNUZ);
+        scene.scales = (enum scales)PICK(SCALES_PER_ROW, SCALES_PER_ROW, SCALES_PER_HEAD, SCALES_ONE);
+    }
     draw_sequences(&scene);
     scene.backward = !scene.cache && chance(0.6);
     scene.op.deterministic = scene.backward && chance(0.3);
@@ -262,12 +280,12 @@ START_TEST(random_op_matches_float64)
     rig.noise.state = noise_bits(&rig.noise);
     snprintf(rig.label, sizeof rig.label, "ATTND_TEST_SEED=%d on %s", _i, rig.device.arch);
     rig.placement = (enum placement)draw(ON_HOST, ON_EITHER);
-    rig.scrambled = chance(_i < FIRST_BIG_SEED ? 0.5 : 0.2);
+    rig.scrambled = chance(seed_is_big(_i) ? 0.2 : 0.5);
 
     struct scene scene = draw_scene(_i);
     scene_describe(&rig, &scene);
     scene_build(&rig, &scene);
-    if (_i >= FIRST_MASKED_SEED)
+    if (seed_is_masked(_i))
         fill_patterns(&scene.op);
     else if (scene.op.bias && chance(0.2))
         hide_by_bias(scene.op.bias);
@@ -294,7 +312,11 @@ void suite_add_property(Suite *suite)
     if (!getenv("ATTND_TEST_SEED"))
         tcase_add_loop_test(suite_add_group(suite, "big"), random_op_matches_float64, FIRST_BIG_SEED,
                             FIRST_BIG_SEED + count / SMALL_PER_BIG);
-    if (!getenv("ATTND_TEST_SEED") || count > 1)
+    if (!getenv("ATTND_TEST_SEED") || count > 1) {
         tcase_add_loop_test(suite_add_group(suite, "masked"), random_op_matches_float64,
                             FIRST_MASKED_SEED + first, FIRST_MASKED_SEED + first + count / SMALL_PER_MASKED);
+        tcase_add_loop_test(suite_add_group(suite, "8-bit"), random_op_matches_float64,
+                            FIRST_QUANTIZED_SEED + first,
+                            FIRST_QUANTIZED_SEED + first + count / SMALL_PER_QUANTIZED);
+    }
 }

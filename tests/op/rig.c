@@ -6,6 +6,9 @@
 #include <string.h>
 
 #include "base/macros.h"
+#include "proto/op/limit.h"
+#include "proto/op/tensor.h"
+#include "reference/quantize.h"
 #include "reference/verdict.h"
 #include "tests/op/region.h"
 #include "tests/op/view.h"
@@ -127,9 +130,11 @@ attnd_tensor *rig_tensor(struct rig *rig, enum use use, attnd_dtype dtype, uint3
 
 const attnd_tensor *rig_randomise(struct rig *rig, const attnd_tensor *tensor)
 {
+    double size = dtype_is_quantized(tensor->dtype) ? element_largest_code(tensor->dtype) / 3 : 1;
+
     for (int64_t i = element_count(tensor); i-- > 0;) {
         if (tensor->dtype != ATTND_BOOL)
-            element_set(tensor, i, noise_normal(&rig->noise));
+            element_set(tensor, i, size * noise_normal(&rig->noise));
         else
             *(uint8_t *)element_address(tensor, i) =
                 (uint8_t)(rig_chance(rig, 0.8) ? rig_draw(rig, 1, 255) : 0);
@@ -163,11 +168,51 @@ static attnd_tensor view_before(const struct rig *rig, const attnd_tensor *tenso
     return view;
 }
 
-/* Rows that have no place in the cache are left out. */
-static void expect_append(const struct rig *rig, const attnd_op *op, const attnd_tensor *cache,
-                          const attnd_tensor *rows)
+/* One token's row of every head. `scales` has one for each head or one for all, and is written if
+ * `sets_scales`. */
+static void expect_codes(const attnd_op *op, const attnd_tensor *target, const attnd_tensor *source,
+                         const attnd_tensor *scales, bool sets_scales)
 {
-    attnd_tensor expected = view_before(rig, cache);
+    int64_t dim = target->shape[target->rank - 1];
+    double row[LIMIT_HEAD_DIM];
+
+    for (int64_t head = 0; head < element_count(target) / dim; head++) {
+        for (int64_t i = 0; i < dim; i++)
+            row[i] = element_get(source, head * dim + i);
+        if (sets_scales)
+            element_set(scales, head, quantize_scale(target->dtype, row, dim));
+        quantize_row(target->dtype, row, dim, element_get(scales, head % element_count(scales)),
+                     op->k_scale->rank > 1);
+        for (int64_t i = 0; i < dim; i++)
+            element_set(target, head * dim + i, row[i]);
+    }
+}
+
+static void expect_row(const struct rig *rig, const attnd_op *op, bool values, const attnd_tensor *source,
+                       int64_t sequence, int64_t slot)
+{
+    attnd_tensor cache = view_before(rig, values ? op->v : op->k),
+                 target = view_cache_row(op, &cache, sequence, slot);
+
+    if (!op->k_scale) {
+        view_copy(&target, source);
+        return;
+    }
+
+    attnd_tensor scales = view_before(rig, values && op->v_scale ? op->v_scale : op->k_scale);
+    bool per_row = scales.rank > 1;
+    if (per_row) {
+        attnd_tensor rows = view_scales_as_rows(&scales);
+
+        scales = view_cache_row(op, &rows, sequence, slot);
+    }
+    expect_codes(op, &target, source, &scales, per_row && (!values || op->v_scale));
+}
+
+/* To k, or else to v. Rows that have no place in the cache are left out. */
+static void expect_append(const struct rig *rig, const attnd_op *op, bool values)
+{
+    const attnd_tensor *cache = op->k, *rows = values ? op->v_new : op->k_new;
     int64_t page_rows = cache->shape[view_row_axis(op, cache)],
             width = op->block_table ? op->block_table->shape[1] : 1;
 
@@ -187,8 +232,7 @@ static void expect_append(const struct rig *rig, const attnd_op *op, const attnd
                 continue;
 
             attnd_tensor source = view_row(op, rows, sequence, row);
-            attnd_tensor target = view_cache_row(op, &expected, sequence, slot);
-            view_copy(&target, &source);
+            expect_row(rig, op, values, &source, sequence, slot);
         }
     }
 }
@@ -210,8 +254,8 @@ static void expect_outputs(const struct rig *rig, const attnd_op *op)
                    element_size(output->dtype));
     }
     if (op->k_new) {
-        expect_append(rig, op, op->k, op->k_new);
-        expect_append(rig, op, op->v, op->v_new);
+        expect_append(rig, op, false);
+        expect_append(rig, op, true);
     }
 }
 

@@ -68,7 +68,8 @@ bool rig_chance(struct rig *rig, double probability);
 attnd_tensor *rig_tensor(struct rig *rig, enum use use, attnd_dtype dtype, uint32_t rank,
                          const int64_t *shape);
 
-/* Fills a tensor with normal values, or a bool one with mostly true. Returns it. */
+/* Fills a tensor with normal values, an 8-bit one with codes up to the largest, or a bool one with mostly
+ * true. Returns it. */
 const attnd_tensor *rig_randomise(struct rig *rig, const attnd_tensor *tensor);
 
 /* Runs an op, and checks that it wrote nothing but its outputs and the rows that it appends. */

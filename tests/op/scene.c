@@ -5,6 +5,7 @@
 
 #include "base/cleanup.h"
 #include "base/macros.h"
+#include "proto/op/tensor.h"
 #include "reference/passes.h"
 #include "tests/op/view.h"
 
@@ -157,6 +158,39 @@ static const attnd_tensor *new_block_table(struct rig *rig, int64_t batch, int64
     return table;
 }
 
+/* Scales that make the rig's random codes about as large as normal values. */
+static void randomise_scales(struct rig *rig, const attnd_tensor *scales, attnd_dtype dtype)
+{
+    for (int64_t i = element_count(scales); i-- > 0;)
+        element_set(scales, i, exp2(3 * noise_uniform(&rig->noise)) / element_largest_code(dtype));
+}
+
+static const attnd_tensor *new_scales(struct rig *rig, const struct scene *scene, const attnd_tensor *cache)
+{
+    if (scene->scales == SCALES_PER_ROW)
+        return rig_tensor(rig, USE_DISTINCT, ATTND_FP32, 3, cache->shape);
+
+    attnd_tensor *scales =
+        scene->scales == SCALES_PER_HEAD || rig_chance(rig, 0.5)
+            ? rig_tensor(rig, USE_INPUT, ATTND_FP32, SHAPE(scene->scales == SCALES_ONE ? 1 : scene->kv_heads))
+            : rig_tensor(rig, USE_INPUT, ATTND_FP32, 0, NULL);
+    randomise_scales(rig, scales, cache->dtype);
+    return scales;
+}
+
+static void fill_cache_row(struct rig *rig, const attnd_op *op, const attnd_tensor *cache,
+                           const attnd_tensor *scales, int64_t sequence, int64_t slot)
+{
+    attnd_tensor row = view_cache_row(op, cache, sequence, slot);
+
+    rig_randomise(rig, &row);
+    if (scales && scales->rank > 1) {
+        attnd_tensor rows = view_scales_as_rows(scales), own = view_cache_row(op, &rows, sequence, slot);
+
+        randomise_scales(rig, &own, cache->dtype);
+    }
+}
+
 /* Every row that a sequence does not use stays NaN. */
 static void fill_cache(struct rig *rig, const struct scene *scene, int64_t sequence)
 {
@@ -170,11 +204,8 @@ static void fill_cache(struct rig *rig, const struct scene *scene, int64_t seque
     if (op->k_first)
         element_set(op->k_first, sequence, (double)first);
     for (int64_t slot = first; slot < end; slot++) {
-        attnd_tensor k = view_cache_row(op, op->k, sequence, slot),
-                     v = view_cache_row(op, op->v, sequence, slot);
-
-        rig_randomise(rig, &k);
-        rig_randomise(rig, &v);
+        fill_cache_row(rig, op, op->k, op->k_scale, sequence, slot);
+        fill_cache_row(rig, op, op->v, op->v_scale, sequence, slot);
     }
 }
 
@@ -193,6 +224,10 @@ static void add_cache(struct rig *rig, struct scene *scene)
     op->k = new_dense(rig, scene, USE_DISTINCT, dtype, shape);
     shape[3] = scene->dim_v;
     op->v = new_dense(rig, scene, USE_DISTINCT, dtype, shape);
+    if (dtype_is_quantized(dtype)) {
+        op->k_scale = new_scales(rig, scene, op->k);
+        op->v_scale = new_scales(rig, scene, op->v);
+    }
     op->k_lengths = rig_tensor(rig, USE_DISTINCT, ATTND_INT32, SHAPE(scene->batch));
     if (scene->left_padded)
         op->k_first = rig_tensor(rig, USE_DISTINCT, ATTND_INT32, SHAPE(scene->batch));

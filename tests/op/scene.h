@@ -26,6 +26,13 @@ enum cache {
     CACHE_PAGED,
 };
 
+/* Of an 8-bit cache. */
+enum scales {
+    SCALES_PER_ROW,
+    SCALES_PER_HEAD,
+    SCALES_ONE,
+};
+
 struct scene {
     attnd_dtype dtype;
     int64_t batch, heads, kv_heads, queries, keys, dim; /* as in attnctl bench --shape */
@@ -46,6 +53,7 @@ struct scene {
 
     enum cache cache;
     attnd_dtype cache_dtype; /* 0: dtype */
+    enum scales scales;
     int64_t page_size;
     bool appends; /* each sequence's last keys are new: as many as it has queries */
     bool left_padded;

@@ -64,6 +64,7 @@ int main(void)
         suite_add_dropout(suite);
         suite_add_merge(suite);
         suite_add_cache(suite);
+        suite_add_quantized(suite);
         suite_add_large(suite);
     }
 

@@ -21,6 +21,7 @@ void suite_add_large(Suite *suite);
 void suite_add_merge(Suite *suite);
 void suite_add_numbers(Suite *suite);
 void suite_add_property(Suite *suite);
+void suite_add_quantized(Suite *suite);
 void suite_add_tables(Suite *suite);
 
 /* For loop tests over the types. */

@@ -66,6 +66,14 @@ attnd_tensor view_row(const attnd_op *op, const attnd_tensor *tensor, int64_t ba
     return tensor->rank == 3 ? rows : view_slice(&rows, 0, batch, 1);
 }
 
+attnd_tensor view_scales_as_rows(const attnd_tensor *scales)
+{
+    attnd_tensor rows = *scales;
+
+    rows.shape[rows.rank++] = 1;
+    return rows;
+}
+
 attnd_tensor view_cache_row(const attnd_op *op, const attnd_tensor *cache, int64_t sequence, int64_t slot)
 {
     if (!op->block_table)

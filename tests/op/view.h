@@ -21,6 +21,9 @@ bool view_is_all(const attnd_tensor *tensor, double value, double tolerance);
 uint32_t view_row_axis(const attnd_op *op, const attnd_tensor *tensor);
 attnd_tensor view_row(const attnd_op *op, const attnd_tensor *tensor, int64_t batch, int64_t row);
 
+/* Scales for each row, with a last axis of length 1, which makes them shaped like k. */
+attnd_tensor view_scales_as_rows(const attnd_tensor *scales);
+
 /* The row of a cache, `k` or `v`, that holds a sequence's slot, through the op's block table if it has one.
  */
 attnd_tensor view_cache_row(const attnd_op *op, const attnd_tensor *cache, int64_t sequence, int64_t slot);

@@ -53,6 +53,14 @@ def test_a_kv_cache_keeps_its_own_scales(dtype):
         assert_attends(cache.attend(0, q, k[:, 69:], v[:, 69:]), q, quantize(k, dtype), quantize(v, dtype))
 
 
+def test_packed_keys_have_packed_scales(device):
+    q, k, v = randn((7, 2, 16), (30, 2, 16), (30, 2, 16))
+    (k, k_scale), (v, v_scale) = quantize(k, torch.int8), quantize(v, torch.int8)
+    offsets = {"cu_seqlens_q": int32(0, 3, 7), "cu_seqlens_k": int32(0, 10, 30)}
+    out = attnd.attention(q, k, v, k_scale=k_scale, v_scale=v_scale, causal=True, **offsets)
+    assert_attends(out[None, 3:], q[None, 3:], (k[None, 10:], k_scale[10:]), (v[None, 10:], v_scale[10:]))
+
+
 def test_a_compiled_append_writes_the_scales():
     q, k_new, v_new = randn((1, 3, 2, 16), (1, 3, 2, 16), (1, 3, 2, 16))
     k, v = (torch.zeros(1, 3, 2, 16, dtype=torch.int8) for _ in range(2))

@@ -1,6 +1,7 @@
 /* The loop of the forward pass, which prefill and decode share. */
 #pragma once
 
+#include "kernels/gpu/attention/scales.h"
 #include "kernels/gpu/attention/softmax.h"
 #include "kernels/gpu/attention/stream.h"
 
@@ -77,13 +78,19 @@ KERNEL_INLINE void attend_keys(const struct block *block, SHARED struct attend_m
         steps_look_ahead(&stream.steps, block, 0);
         scoring_await(&scoring);
         stream_mma_abt(&stream, block, &q, 0, &scores);
+        if (QUANTIZED)
+            scores_dequantize(block, &scores);
         scores_complete(block, memory, &stream, &scores);
         scores_cap(block, &scoring, &scores);
         scores_finish(block, &scoring, &stream.steps, &scores);
         softmax_step(softmax, &scores, acc);
         weights_drop(block, &scoring, wave_step_column(block, &stream.steps, 0), false, &scores);
+        if (QUANTIZED)
+            weights_dequantize(block, softmax, &scores, acc);
         stream_mma_ab(&stream, block, &scores, 1, acc);
     }
     if (STOPS_EARLY)
         stream_drain(&stream, block, &q);
+    if (QUANTIZED)
+        acc_dequantize(softmax, acc);
 }

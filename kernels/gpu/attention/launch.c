@@ -31,13 +31,19 @@ const struct shapes *shapes_of(const struct gpu_target *target)
     return by_family[target->family];
 }
 
+/* A chunk of codes has 8 bytes. */
+static bool codes_are_aligned(const struct view *view)
+{
+    return view->column == 1 && (view->address | (uint64_t)(view->batch | view->head | view->row)) % 8 == 0;
+}
+
 static bool views_are_aligned(const struct job *job)
 {
     const struct view *const views[] = {&job->q,    &job->k,  &job->v,  &job->out,
                                         &job->dout, &job->dq, &job->dk, &job->dv};
 
     for (size_t i = 0; i < (job->kind == JOB_BACKWARD ? ARRAY_SIZE(views) : 4); i++) {
-        if (!view_is_aligned(views[i]))
+        if (!(type_is_quantized(views[i]->type) ? codes_are_aligned(views[i]) : view_is_aligned(views[i])))
             return false;
     }
     return job->dim % 8 == 0 && job->dim_v % 8 == 0;
@@ -53,7 +59,9 @@ static bool job_is_plain(const struct job *job)
 
 static bool class_holds(const struct class_limits *limits, const struct job *job, bool plain, bool aligned)
 {
-    return limits->fp32 == (job->k.type == TYPE_FP32) && (limits->general || plain) &&
+    return limits->fp32 == (job->k.type == TYPE_FP32) &&
+           limits->quantized == type_is_quantized(job->k.type) && (limits->general || plain) &&
+           (CLASS_TAKES_DROPOUT(*limits) || !(job->features & FEATURE_DROPOUT)) &&
            (limits->keys == 0 || job->seq_k <= limits->keys) &&
            (limits->dim == 0 || (aligned && job->dim <= limits->dim && job->dim_v <= limits->dim_v));
 }
@@ -70,7 +78,8 @@ static struct variant first_variant(const struct shapes *shapes, const struct jo
         dim_class++;
 
     const struct shape shape = SHAPE_OF(*shapes, pass, dim_class);
-    return (struct variant){pass, job->k.type, dim_class, shape, shape.waves * shapes->lanes};
+    const enum element_type type = class_limits[dim_class].quantized ? TYPE_FP16 : job->k.type;
+    return (struct variant){pass, type, dim_class, shape, shape.waves * shapes->lanes};
 }
 
 /* A general variant may have smaller blocks, which suit a forward job with few rows. */
@@ -252,7 +261,7 @@ void variant_launch(const struct variant *variant, struct gpu_stream *stream,
 {
     static const char *const passes[] = {"forward", "decode", "queries", "keys", "bias"};
     static const char *const types[] = {[TYPE_FP16] = "fp16", [TYPE_BF16] = "bf16", [TYPE_FP32] = "fp32"};
-    char module[32];
+    char module[48];
     struct gpu_launch launch = {
         .module = module,
         .kernel = "attention",

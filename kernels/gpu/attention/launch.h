@@ -10,7 +10,7 @@
 /* What the general and fallback variants implement. The others implement FEATURES_PLAIN. */
 #define ATTENTION_FEATURES                                                                              \
     (FEATURES_PLAIN | FEATURE_SOFTCAP | FEATURE_ALIBI | FEATURE_BIAS | FEATURE_MASK | FEATURE_DROPOUT | \
-     FEATURE_DBIAS | FEATURE_BLOCK_MASK)
+     FEATURE_DBIAS | FEATURE_BLOCK_MASK | FEATURES_QUANTIZED)
 
 #define LAUNCH_NS 4000
 #define MEMORY_LATENCY_NS 500

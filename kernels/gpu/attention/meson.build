@@ -16,6 +16,7 @@ plain_classes = ['48', '64', '96', '128', '160', '192', '256']
 general_classes = ['64_general', '128_general', '256_general', 'fallback']
 wide_classes = ['384_general', '512_general', '576_general']
 fp32_classes = ['64_general', '128_general', 'fallback']
+quantized_classes = ['64_quantized', '128_quantized', '256_quantized', 'fallback_quantized']
 backward_classes = plain_classes + ['32_general'] + general_classes
 
 # On NVIDIA: [threads, blocks that the registers must leave room for, whether it would spill without
@@ -28,9 +29,16 @@ ampere_bounds = {
   'forward_160': [128, 3, true],
   'forward_192': [128, 3, true],
   'forward_256_general': [128, 2, true],
+  'forward_64_quantized': [128, 3, true],
+  'forward_128_quantized': [128, 2, true],
+  'forward_256_quantized': [256, 1, true],
+  'forward_576_quantized': [256, 1, true],
   'decode_64_general': [128, 4, true],
   'decode_128_general': [128, 2, false],
   'decode_256_general': [64, 2, true],
+  'decode_64_quantized': [128, 4, true],
+  'decode_128_quantized': [128, 3, true],
+  'decode_256_quantized': [64, 4, true],
   'queries_32_general': [128, 4, true],
   'queries_64_general': [128, 3, true],
   'queries_128_general': [128, 2, true],
@@ -46,10 +54,10 @@ ampere_bounds = {
   'keys_64_general': [256, 2, true],
 }
 
-# [the source, its classes in 16 bits, its classes in fp32]
+# [the source, its classes in 16 bits, its classes in fp32, and in fp16 alone]
 foreach pass, built : {
-  'forward': ['forward.c', backward_classes + wide_classes + ['64_short'], fp32_classes],
-  'decode': ['decode.c', general_classes, ['fallback']],
+  'forward': ['forward.c', backward_classes + wide_classes + ['64_short'], fp32_classes, quantized_classes + ['576_quantized']],
+  'decode': ['decode.c', general_classes, ['fallback'], quantized_classes],
   'queries': ['backward.c', backward_classes, fp32_classes],
   'keys': ['backward.c', backward_classes, fp32_classes],
   'bias': ['bias.c', ['32_general', '64_general', '128_general', 'fallback'], ['fallback']],
@@ -57,7 +65,7 @@ foreach pass, built : {
 }
   foreach type : ['fp16', 'bf16', 'fp32']
     fp32 = type == 'fp32'
-    foreach class : built[fp32 ? 2 : 1]
+    foreach class : built[fp32 ? 2 : 1] + (type == 'fp16' ? built.get(3, []) : [])
       backward = built[0] == 'backward.c'
       dim_class = 'CLASS_' + class.to_upper() + (fp32 ? '_FP32' : '')
       # The short kernel takes the shapes of dbias, which suit it only on CDNA.
@@ -84,8 +92,9 @@ foreach pass, built : {
           'PASS=PASS_' + (pass == 'short' ? 'BIAS' : pass.to_upper()),
           'TYPE=TYPE_' + type.to_upper(),
           'DIM_CLASS=' + dim_class,
-          'FALLBACK=@0@'.format((class == 'fallback').to_int()),
+          'FALLBACK=@0@'.format(class.startswith('fallback').to_int()),
           'FP32=@0@'.format(fp32.to_int()),
+          'QUANTIZED=@0@'.format(class.endswith('quantized').to_int()),
         ],
         'threads': {'amd': 512, 'ampere': ampere[0]},
         'resident': {'amd': 2, 'ampere': ampere[1]},

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/gpu/attention/planes.h"
+#include "kernels/gpu/attention/query_units.h"
 
 enum {
     DEPTHS = DIV_UP(DIM, TILE_DEPTH) / DIM_WAVES,
@@ -32,15 +33,18 @@ KERNEL_INLINE struct planes resident_chunk(uint64_t row, bool fp32, int32_t dim)
 }
 
 /* Dims past the end are zero here, so that the streamed rows may have any finite number there. */
-KERNEL_INLINE struct a_planes a_planes_load(const uint64_t (*rows)[FRAG_CHUNKS], uint32_t depth, int32_t dims,
-                                            bool fp32)
+KERNEL_INLINE struct a_planes a_planes_load(const struct block *block, const uint64_t (*rows)[FRAG_CHUNKS],
+                                            uint32_t depth, int32_t dims, bool fp32)
 {
     struct a_planes a;
 
     FOR_EACH (t, ROW_TILES) {
         FOR_EACH (i, FRAG_CHUNKS) {
             int32_t dim = (int32_t)(depth * TILE_DEPTH + frag_a_chunk(i) * CHUNK);
-            struct planes planes = resident_chunk(rows[t][i], fp32, MIN(dim, dims - CHUNK));
+            struct planes planes = QUANTIZED
+                                       ? (struct planes){{query_chunk(block, t, frag_a_row(i), rows[t][i],
+                                                                      MIN(dim, dims - CHUNK))}}
+                                       : resident_chunk(rows[t][i], fp32, MIN(dim, dims - CHUNK));
 
             FOR_EACH (plane, PLANES)
                 a.frag[t][plane].chunk[i] = planes.chunk[plane] & (dim < dims ? ~0U : 0);
@@ -66,13 +70,13 @@ KERNEL_INLINE void resident_load_as(struct resident *resident, const struct bloc
         FOR_EACH (i, FRAG_CHUNKS)
             rows[t][i] = row_address(block, view, resident_row(block, t, frag_a_row(i)));
     FOR_EACH (kept, DEPTHS - LDS_DEPTHS)
-        resident->depth[kept] = a_planes_load(rows, wave_depth(block, LDS_DEPTHS + kept), dims, fp32);
+        resident->depth[kept] = a_planes_load(block, rows, wave_depth(block, LDS_DEPTHS + kept), dims, fp32);
     NO_UNROLL for (int32_t first = 0; first < LDS_DEPTHS; first += ROUND_DEPTHS)
     {
         struct a_planes round[ROUND_DEPTHS];
 
         FOR_EACH (d, ROUND_DEPTHS)
-            round[d] = a_planes_load(rows, wave_depth(block, first + d), dims, fp32);
+            round[d] = a_planes_load(block, rows, wave_depth(block, first + d), dims, fp32);
         FOR_EACH (d, ROUND_DEPTHS)
             FOR_EACH (t, ROW_TILES)
                 FOR_EACH (i, FRAG_CHUNKS)
@@ -83,7 +87,7 @@ KERNEL_INLINE void resident_load_as(struct resident *resident, const struct bloc
 KERNEL_INLINE void resident_load(struct resident *resident, const struct block *block,
                                  const struct view *view, int32_t dims)
 {
-    if (TYPE == TYPE_FP32 || (GENERAL && !BACKWARD && view->type == TYPE_FP32))
+    if (TYPE == TYPE_FP32 || (GENERAL && !BACKWARD && !QUANTIZED && view->type == TYPE_FP32))
         resident_load_as(resident, block, view, dims, true);
     else
         resident_load_as(resident, block, view, dims, false);

@@ -1,4 +1,5 @@
-/* Writes a block tile's rows of out, dq, dk or dv, which are of the kernel's type or fp32. */
+/* Writes a block tile's rows of out, dq, dk or dv, which are of the kernel's type or fp32, or over an 8-bit
+ * cache of any float type. */
 #pragma once
 
 #include "kernels/gpu/attention/block_tile.h"
@@ -35,18 +36,25 @@ KERNEL_INLINE struct row result_row(const struct block *block, int row_tile, int
 struct out_row {
     uint64_t address;
     int64_t stride;
-    int32_t dims; /* 0 if the row is not real */
+    int32_t dims;         /* 0 if the row is not real */
+    uint32_t narrow_type; /* if the result is not fp32 */
 };
 
 KERNEL_INLINE struct out_row out_row_of(const struct block *block, const struct view *view, struct row row,
                                         int32_t dims)
 {
-    return (struct out_row){row_address(block, view, row), view->column, row.real ? dims : 0};
+    return (struct out_row){row_address(block, view, row), view->column, row.real ? dims : 0,
+                            QUANTIZED ? view->type : TYPE};
 }
 
 KERNEL_INLINE bool result_is_fp32(const struct view *view)
 {
     return TYPE == TYPE_FP32 || (!BACKWARD && view->type == TYPE_FP32);
+}
+
+KERNEL_INLINE uint32_t out_row_pack(const struct out_row *out_row, float low, float high)
+{
+    return QUANTIZED && out_row->narrow_type == TYPE_BF16 ? pack_bf16(low, high) : pack_operands(low, high);
 }
 
 /* Stores `count` values, 2, 4 or 8, from `dim` on, which is a multiple of that. */
@@ -56,7 +64,7 @@ KERNEL_INLINE void out_row_store(const struct out_row *out_row, bool fp32, int32
     uint32_t words[CHUNK];
 
     if (FALLBACK) {
-        struct view row = {.address = out_row->address, .type = fp32 ? TYPE_FP32 : TYPE};
+        struct view row = {.address = out_row->address, .type = fp32 ? TYPE_FP32 : out_row->narrow_type};
         f32x8 rest = 0;
 
         FOR_EACH (i, count)
@@ -69,7 +77,8 @@ KERNEL_INLINE void out_row_store(const struct out_row *out_row, bool fp32, int32
         return;
     }
     FOR_EACH (i, fp32 ? count : count / 2)
-        words[i] = fp32 ? BIT_CAST(uint32_t, values[i]) : pack_operands(values[2 * i], values[2 * i + 1]);
+        words[i] =
+            fp32 ? BIT_CAST(uint32_t, values[i]) : out_row_pack(out_row, values[2 * i], values[2 * i + 1]);
     if (dim < out_row->dims)
         words_store(out_row->address + (uint32_t)dim * (fp32 ? 4 : 2), words, fp32 ? count : count / 2);
 }
@@ -85,7 +94,7 @@ KERNEL_INLINE void acc_store_as(const struct block *block, const struct acc *acc
         FOR_EACH (r, LANE_ROWS)
             out_rows[r] = out_row_of(block, view, result_row(block, t, r), dims);
         FOR_EACH (d, ACC_TILES) {
-            if (!FALLBACK && !fp32) {
+            if (!FALLBACK && !QUANTIZED && !fp32) {
                 FOR_EACH (r, LANE_ROWS) {
                     struct packed_run run = tile_pack_row(acc->tile[t][d], r);
                     int32_t dim = wave_first_dim(block) + d * TILE + (int32_t)run.column;

@@ -11,6 +11,7 @@ enum {
 
 struct bias_loader {
     int32_t runs_end; /* the columns below this can be loaded in runs; -1 if the bias is fp32 */
+    bool fp16;        /* and not bf16, if it has 16 bits and the variant is QUANTIZED */
     uint32_t words[ROW_TILES][COLUMN_TILES][TILE_ELEMENTS]; /* an element in each, or from runs two */
 };
 
@@ -93,9 +94,9 @@ KERNEL_INLINE void bias_load(struct bias_loader *loader, const struct block *blo
         bias_load_elements(loader, block, first, false);
 }
 
-KERNEL_INLINE float bias_to_float(uint32_t word, int half)
+KERNEL_INLINE float bias_to_float(const struct bias_loader *loader, uint32_t word, int half)
 {
-    if (TILE_FP16)
+    if (QUANTIZED ? loader->fp16 : TILE_FP16)
         return fp16_to_float((uint16_t)(word >> 16 * half));
     return BIT_CAST(float, half ? word & 0xFFFF0000 : word << 16);
 }
@@ -107,12 +108,13 @@ KERNEL_INLINE void bias_apply(const struct bias_loader *loader, int32_t first, f
     if (bias_is_in_runs(loader, first)) {
         FOR_EACH_SCORE (t, c, e)
             scores->tile[t][c][e] =
-                scores->tile[t][c][e] * factor + bias_to_float(loader->words[t][c][e / 2], e % 2);
+                scores->tile[t][c][e] * factor + bias_to_float(loader, loader->words[t][c][e / 2], e % 2);
     } else if (bias_is_fp32(loader)) {
         FOR_EACH_SCORE (t, c, e)
             scores->tile[t][c][e] = scores->tile[t][c][e] * factor + BIT_CAST(float, loader->words[t][c][e]);
     } else {
         FOR_EACH_SCORE (t, c, e)
-            scores->tile[t][c][e] = scores->tile[t][c][e] * factor + bias_to_float(loader->words[t][c][e], 0);
+            scores->tile[t][c][e] =
+                scores->tile[t][c][e] * factor + bias_to_float(loader, loader->words[t][c][e], 0);
     }
 }

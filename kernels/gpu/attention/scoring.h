@@ -42,7 +42,7 @@ struct scoring {
 
 KERNEL_INLINE bool scoring_has(const struct scoring *scoring, enum feature feature)
 {
-    return GENERAL && (scoring->features & feature);
+    return GENERAL && (TAKES_DROPOUT || feature != FEATURE_DROPOUT) && (scoring->features & feature);
 }
 
 /* The first of this wave's columns in the step that is `count` ahead. */
@@ -111,6 +111,7 @@ KERNEL_INLINE void scoring_open(struct scoring *scoring, const struct block *blo
     if (scoring_has(scoring, FEATURE_SOFTCAP))
         scoring->scale = score_rules_of(job, &block->block_tile->span, block->block_tile->heads.begin).scale;
     scoring->bias.runs_end = bias_runs_end(block);
+    scoring->bias.fp16 = QUANTIZED && uniform(job->bias.type == TYPE_FP16);
     scoring->dropout_in_place = dropout_is_in_place(block);
     row_table_fill(block, scoring);
     scoring_prefetch(scoring, block, steps, 0);

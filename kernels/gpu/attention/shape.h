@@ -36,6 +36,11 @@ enum dim_class {
     CLASS_64_GENERAL_FP32,
     CLASS_128_GENERAL_FP32,
     CLASS_FALLBACK_FP32,
+    CLASS_64_QUANTIZED,
+    CLASS_128_QUANTIZED,
+    CLASS_256_QUANTIZED,
+    CLASS_576_QUANTIZED,
+    CLASS_FALLBACK_QUANTIZED,
     DIM_CLASSES,
 };
 
@@ -45,8 +50,12 @@ struct class_limits {
         dim_v;    /* the most, of rows in aligned chunks. 0 in a fallback, which takes any dims and strides */
     bool general; /* it takes every feature, not only FEATURES_PLAIN */
     bool fp32;
-    uint16_t keys; /* the most, if not 0: smaller steps and more blocks at once suit short rows */
+    bool quantized; /* it is for 8-bit caches, and computes in fp16 whatever the queries' type */
+    uint16_t keys;  /* the most, if not 0: smaller steps and more blocks at once suit short rows */
 };
+
+/* A cache is not trained, and Philox would take registers that the codes need. */
+#define CLASS_TAKES_DROPOUT(limits) (!(limits).quantized || (limits).dim == 0)
 
 static const struct class_limits class_limits[DIM_CLASSES] = {
     [CLASS_64_SHORT] = {.name = "64_short", .dim = 64, .dim_v = 64, .keys = 320},
@@ -69,6 +78,15 @@ static const struct class_limits class_limits[DIM_CLASSES] = {
     [CLASS_128_GENERAL_FP32] =
         {.name = "128_general", .dim = 128, .dim_v = 128, .general = true, .fp32 = true},
     [CLASS_FALLBACK_FP32] = {.name = "fallback", .general = true, .fp32 = true},
+    [CLASS_64_QUANTIZED] =
+        {.name = "64_quantized", .dim = 64, .dim_v = 64, .general = true, .quantized = true},
+    [CLASS_128_QUANTIZED] =
+        {.name = "128_quantized", .dim = 128, .dim_v = 128, .general = true, .quantized = true},
+    [CLASS_256_QUANTIZED] =
+        {.name = "256_quantized", .dim = 256, .dim_v = 256, .general = true, .quantized = true},
+    [CLASS_576_QUANTIZED] =
+        {.name = "576_quantized", .dim = 576, .dim_v = 512, .general = true, .quantized = true},
+    [CLASS_FALLBACK_QUANTIZED] = {.name = "fallback_quantized", .general = true, .quantized = true},
 };
 
 struct shape {

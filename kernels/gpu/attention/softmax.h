@@ -26,6 +26,7 @@ struct softmax {
     float total[ROW_TILES][LANE_ROWS];  /* of this lane's weights */
     float bound[ROW_TILES][LANE_ROWS];  /* if kept: the score past which the maximum is raised */
     float offset[ROW_TILES][LANE_ROWS]; /* if kept: softmax_offset() */
+    float peak[ROW_TILES][LANE_ROWS];   /* over an 8-bit cache; see scales.h */
 };
 
 /* What a score is multiplied by to be in natural-log units. */
@@ -73,9 +74,12 @@ KERNEL_INLINE void softmax_raise_max(struct softmax *softmax, struct scores *sco
             factors[r] = fast_exp2((softmax->running_max[t][r] - running_max) * softmax->unit);
             softmax->running_max[t][r] = running_max;
             softmax->total[t][r] *= factors[r];
+            if (QUANTIZED)
+                softmax->peak[t][r] *= factors[r];
             far |= __builtin_fabsf(running_max * softmax->unit) >= SOFTMAX_FAR;
         }
-        acc_scale(acc, t, factors);
+        if (!QUANTIZED)
+            acc_scale(acc, t, factors);
     }
     softmax->far = wave_any(far);
     FOR_EACH_TILE (t, c)

@@ -14,7 +14,7 @@
 enum {
     SIDE_THREADS = THREADS / 2,
     ROW_CHUNKS = LDS_DIM / CHUNK,
-    ELEMENT_BYTES = TYPE == TYPE_FP32 ? 4 : 2,
+    ELEMENT_BYTES = QUANTIZED ? 1 : TYPE == TYPE_FP32 ? 4 : 2,
 };
 
 KERNEL_INLINE uint32_t own_side(const struct block *block)

@@ -13,18 +13,20 @@
  * A stream may be opened again for other sources. stream_bwd_stats() is good from stream_mma_abt to
  * stream_advance.
  *
- * There are three, which differ in how rows travel. */
+ * There are four, which differ in how rows travel. */
 #pragma once
 
 #include "kernels/gpu/attention/source.h"
 #include "kernels/gpu/attention/steps.h"
 
-/* fp32 is cut into planes on its way, so it has to pass through registers. */
-#if defined(TILE_COPIES_ASYNC) && !FALLBACK && !FP32
+/* fp32 is cut into planes on its way and codes are converted, so they have to pass through registers. */
+#if defined(TILE_COPIES_ASYNC) && !FALLBACK && !FP32 && !QUANTIZED
 #include "kernels/gpu/attention/stream_async.h"
 #else
 #if FALLBACK
 #include "kernels/gpu/attention/stream_fallback.h"
+#elif QUANTIZED
+#include "kernels/gpu/attention/stream_quantized.h"
 #else
 #include "kernels/gpu/attention/stream_staged.h"
 #endif
@@ -33,6 +35,8 @@ KERNEL_INLINE void stream_load_queries(const struct stream *stream, const struct
                                        struct resident *resident)
 {
     (void)stream;
+    if (QUANTIZED)
+        query_units_choose(block);
     resident_load(resident, block, &block->job->q, (int32_t)block->job->dim);
 }
 #endif

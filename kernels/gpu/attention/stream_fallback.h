@@ -2,7 +2,9 @@
  * dims a chunk at a time, and reads the resident rows again at each step. */
 #pragma once
 
+#include "kernels/gpu/attention/codes.h"
 #include "kernels/gpu/attention/planes.h"
+#include "kernels/gpu/attention/query_units.h"
 
 enum {
     STREAM_PARITIES = 1,
@@ -51,6 +53,20 @@ KERNEL_INLINE struct planes reader_chunk(const struct reader *reader, uint64_t r
                          : vec8_gather(row, reader->type, reader->stride, dim, reader->dims));
 }
 
+KERNEL_INLINE struct planes reader_codes(const struct reader *reader, uint64_t row, int32_t dim)
+{
+    const GLOBAL uint8_t *bytes = (const GLOBAL uint8_t *)(uintptr_t)row;
+    uint64_t codes = 0;
+
+    if (reader->aligned && dim + CHUNK <= reader->dims) {
+        codes = *(const GLOBAL uint64_t *)(bytes + dim);
+    } else {
+        NO_UNROLL for (int32_t i = MIN(dim + CHUNK, reader->dims) - 1; i >= dim; i--) codes =
+            codes << 8 | bytes[i * reader->stride];
+    }
+    return (struct planes){{codes_to_chunk(BIT_CAST(u32x2, codes), reader->type)}};
+}
+
 KERNEL_INLINE void resident_load(struct resident *resident, const struct block *block,
                                  const struct view *view, int32_t dims)
 {
@@ -63,7 +79,8 @@ KERNEL_INLINE void stream_open(struct stream *stream, const struct block *block,
                                SHARED struct stream_memory *memory, int32_t head, const struct steps *steps)
 {
     *stream = (struct stream){memory, source_of(block, head), .steps = *steps};
-    stream->reader = reader_of(stream->source.view, TYPE, side_dims(block->job, own_side(block)));
+    stream->reader = reader_of(stream->source.view, QUANTIZED ? wave_uniform(block->job->k.type) : TYPE,
+                               side_dims(block->job, own_side(block)));
 }
 
 KERNEL_INLINE void stream_await_first(void)
@@ -86,8 +103,9 @@ KERNEL_INLINE void stream_stage(const struct stream *stream, const struct block 
         source_locate(block, &stream->source, steps_column(&stream->steps, 0) + (int32_t)row, PATCH_ROWS,
                       addresses);
         FOR_EACH (r, PATCH_ROWS) {
-            struct planes planes =
-                reader_chunk(&stream->reader, addresses[r], first_dim + (int32_t)chunk * CHUNK);
+            const int32_t dim = first_dim + (int32_t)chunk * CHUNK;
+            struct planes planes = QUANTIZED ? reader_codes(&stream->reader, addresses[r], dim)
+                                             : reader_chunk(&stream->reader, addresses[r], dim);
 
             FOR_EACH (plane, PLANES)
                 patch[plane].chunk[r] = planes.chunk[plane];
@@ -102,6 +120,18 @@ KERNEL_INLINE void stream_stage(const struct stream *stream, const struct block 
     }
 }
 
+KERNEL_INLINE void stream_stage_scales(const struct stream *stream, const struct block *block)
+{
+    const struct span *span = &block->block_tile->span;
+    const uint32_t row = thread_index() % SIDE_THREADS;
+    const int32_t key = MIN(steps_column(&stream->steps, 0) + (int32_t)row, span->keys - 1);
+    const GLOBAL float *scale = side_scale(block, own_side(block), span_key_place(block->job, span, key));
+
+    _Static_assert(!QUANTIZED || STEP <= SIDE_THREADS, "a thread loads one scale");
+    if (row < STEP)
+        block->header->step_scales[own_side(block)][row] = *scale;
+}
+
 /* Adds the products over the TILE_DEPTH dims that are `depth` into the staged dim chunk. */
 KERNEL_INLINE void stream_mma_abt_depth(const struct stream *stream, const struct block *block,
                                         const struct resident *resident, uint32_t side, int32_t first_dim,
@@ -112,7 +142,10 @@ KERNEL_INLINE void stream_mma_abt_depth(const struct stream *stream, const struc
     FOR_EACH (t, ROW_TILES) {
         FOR_EACH (i, FRAG_CHUNKS) {
             int32_t dim = first_dim + (int32_t)(depth * TILE_DEPTH + frag_a_chunk(i) * CHUNK);
-            struct planes planes = reader_chunk(&resident->reader, resident->address[t][frag_a_row(i)], dim);
+            uint64_t row = resident->address[t][frag_a_row(i)];
+            struct planes planes = QUANTIZED
+                                       ? (struct planes){{query_chunk(block, t, frag_a_row(i), row, dim)}}
+                                       : reader_chunk(&resident->reader, row, dim);
 
             FOR_EACH (plane, PLANES)
                 a.frag[t][plane].chunk[i] = planes.chunk[plane];
@@ -134,6 +167,8 @@ KERNEL_INLINE void stream_mma_abt(struct stream *stream, const struct block *blo
         shared_barrier();
         if (side_in_mma_abt(own_side(block)))
             stream_stage(stream, block, first_dim, false);
+        if (QUANTIZED && first_dim == 0)
+            stream_stage_scales(stream, block);
         if (first_dim == 0 && thread_fetches_bwd_stat())
             *step_bwd_stat(&stream->memory->bwd_stats) =
                 *source_bwd_stat(&stream->source, steps_column(&stream->steps, 0)) + bwd_stat_excess();

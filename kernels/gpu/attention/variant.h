@@ -1,5 +1,5 @@
 /* The constants of the variant that is being compiled. The build gives PASS, TYPE, DIM_CLASS, and for the
- * preprocessor FALLBACK and FP32. */
+ * preprocessor FALLBACK, FP32 and QUANTIZED. */
 #pragma once
 
 #include "kernels/gpu/attention/arguments.h"
@@ -22,6 +22,7 @@ enum {
     WAVE_COLUMNS = STEP / COLUMN_WAVES,                         /* the streamed rows that one wave sees */
     SHARED_BYTES = SHAPE.shared_kib * 1024,
     GENERAL = class_limits[DIM_CLASS].general,
+    TAKES_DROPOUT = CLASS_TAKES_DROPOUT(class_limits[DIM_CLASS]),
     TILE_FP16 = TYPE == TYPE_FP16,
     BACKWARD = PASS != PASS_FORWARD && PASS != PASS_DECODE,
     KEYS_RESIDENT = PASS == PASS_KEYS,

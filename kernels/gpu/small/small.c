@@ -46,11 +46,11 @@ static struct grid grid_next(const struct gpu_target *target, struct gpu_run *ru
     return grid_over(first, run->cursor[0], block_items, full_grid(target));
 }
 
-static void launch(struct gpu_stream *stream, const char *kernel, uint64_t blocks, const void *arguments,
-                   size_t bytes)
+static void launch(struct gpu_stream *stream, const char *module, const char *kernel, uint64_t blocks,
+                   const void *arguments, size_t bytes)
 {
     if (blocks > 0)
-        stream->launch(stream, &(struct gpu_launch){.module = "small",
+        stream->launch(stream, &(struct gpu_launch){.module = module,
                                                     .kernel = kernel,
                                                     .blocks = (uint32_t)blocks,
                                                     .threads = SMALL_THREADS,
@@ -63,7 +63,7 @@ static void launch_job(struct gpu_stream *stream, const char *kernel, const stru
 {
     const struct job_arguments arguments = {grid, *job};
 
-    launch(stream, kernel, grid.step / block_items, &arguments, sizeof arguments);
+    launch(stream, "small", kernel, grid.step / block_items, &arguments, sizeof arguments);
 }
 
 static void launch_copy(struct gpu_stream *stream, const char *kernel, const struct copy *copy,
@@ -71,7 +71,7 @@ static void launch_copy(struct gpu_stream *stream, const char *kernel, const str
 {
     const struct copy_arguments arguments = {grid, *copy};
 
-    launch(stream, kernel, grid.step / SMALL_THREADS, &arguments, sizeof arguments);
+    launch(stream, "small", kernel, grid.step / SMALL_THREADS, &arguments, sizeof arguments);
 }
 
 static uint64_t rows_of(const struct job *job)
@@ -143,29 +143,43 @@ static uint64_t append_items(const struct job *job)
     return (uint64_t)append_rows(job);
 }
 
+static void append_lone(struct gpu_stream *stream, const struct job *job, struct grid grid)
+{
+    const struct job_arguments arguments = {grid, *job};
+    const bool quantized = type_is_quantized(job->k.type);
+
+    launch(stream, quantized ? "quantize" : "small", quantized ? "quantize_append" : "small_append",
+           grid.step, &arguments, sizeof arguments);
+}
+
+/* Those of the runs whose caches have 8 bits, or else the others. */
 static void append_batch(const struct gpu_target *target, struct gpu_stream *stream,
-                         const struct gpu_run *runs, unsigned count)
+                         const struct gpu_run *runs, unsigned count, bool quantized)
 {
     struct append_batch_arguments arguments = {0};
     uint64_t jobs = 0, most_items = 0;
 
     for (const struct gpu_run *run = runs; run < runs + count; run++) {
-        if (append_items(run->job) > 0)
-            arguments.jobs[jobs++] = stream->upload(stream, run->job, sizeof *run->job);
+        if (append_items(run->job) == 0 || type_is_quantized(run->job->k.type) != quantized)
+            continue;
+        arguments.jobs[jobs++] = stream->upload(stream, run->job, sizeof *run->job);
         most_items = MAX(most_items, append_items(run->job));
     }
     arguments.blocks_each = (uint32_t)MIN(most_items, DIV_UP(full_grid(target), count));
-    launch(stream, "small_append_batch", jobs * arguments.blocks_each, &arguments, sizeof arguments);
+    launch(stream, quantized ? "quantize" : "small",
+           quantized ? "quantize_append_batch" : "small_append_batch", jobs * arguments.blocks_each,
+           &arguments, sizeof arguments);
 }
 
 void gpu_append_enqueue(const struct gpu_target *target, struct gpu_stream *stream,
                         const struct gpu_run *runs, unsigned count)
 {
     if (count == 1 && append_items(runs->job) > 0)
-        launch_job(stream, "small_append", runs->job,
-                   grid_over(0, append_items(runs->job), 1, full_grid(target)), 1);
-    for (unsigned first = 0; count > 1 && first < count; first += APPEND_MAX_JOBS)
-        append_batch(target, stream, runs + first, MIN(count - first, APPEND_MAX_JOBS));
+        append_lone(stream, runs->job, grid_over(0, append_items(runs->job), 1, full_grid(target)));
+    for (unsigned first = 0; count > 1 && first < count; first += APPEND_MAX_JOBS) {
+        append_batch(target, stream, runs + first, MIN(count - first, APPEND_MAX_JOBS), false);
+        append_batch(target, stream, runs + first, MIN(count - first, APPEND_MAX_JOBS), true);
+    }
 }
 
 static bool append_plan(const struct gpu_target *target, const struct job *job, struct gpu_plan *plan)
@@ -184,8 +198,7 @@ static void append_enqueue(const struct gpu_target *target, struct gpu_stream *s
                            unsigned count, uint64_t budget_ns)
 {
     if (count == 1) {
-        launch_job(stream, "small_append", runs->job,
-                   grid_next(target, runs, append_items(runs->job), 1, budget_ns), 1);
+        append_lone(stream, runs->job, grid_next(target, runs, append_items(runs->job), 1, budget_ns));
         return;
     }
     gpu_append_enqueue(target, stream, runs, count);
@@ -193,7 +206,8 @@ static void append_enqueue(const struct gpu_target *target, struct gpu_stream *s
         runs[i].done = true;
 }
 
-const struct gpu_method gpu_append_method = {append_plan, append_enqueue, FEATURE_PACKED | FEATURE_CACHE};
+const struct gpu_method gpu_append_method = {append_plan, append_enqueue,
+                                             FEATURE_PACKED | FEATURE_CACHE | FEATURES_QUANTIZED};
 
 static bool merge_plan(const struct gpu_target *target, const struct job *job, struct gpu_plan *plan)
 {

@@ -108,7 +108,7 @@ def _results(attend: Attention, tensors: list[Tensor], dout: Tensor | None) -> t
     return (out,) if dout is None else torch.autograd.grad(out, tensors, dout)
 
 
-def _step(attend: Attention, sets: list[list[Tensor]], dout: Tensor | None) -> Step:
+def step_of(attend: Attention, sets: list[list[Tensor]], dout: Tensor | None) -> Step:
     """On a GPU it is a captured graph, so that the card never waits for Python."""
 
     def run() -> None:
@@ -123,7 +123,7 @@ def _step(attend: Attention, sets: list[list[Tensor]], dout: Tensor | None) -> S
     return graph.replay
 
 
-def _agree(ours: tuple[Tensor, ...], theirs: tuple[Tensor, ...]) -> bool:
+def agree(ours: tuple[Tensor, ...], theirs: tuple[Tensor, ...]) -> bool:
     pairs = ((a.float(), b.float()) for a, b in zip(ours, theirs, strict=True))
     return all(bool(torch.dist(a, b) <= TOLERANCE * torch.linalg.vector_norm(b)) for a, b in pairs)
 
@@ -147,11 +147,11 @@ def measure(case: Case, row: Row, device: torch.device, without: Collection[str]
         with contextlib.nullcontext() if name == ATTND else warnings.catch_warnings(record=True):
             try:
                 results[name] = tuple(result.detach() for result in _results(attend, sets[0], dout))
-                steps[name] = _step(attend, sets, dout)
+                steps[name] = step_of(attend, sets, dout)
             except (RuntimeError, ValueError, attnd.Error) as error:
                 row.note_error(name, error)
 
     row.us = {name: us / len(sets) for name, us in microseconds(steps, device).items()}
     ours = results.pop(ATTND, None)
-    if ours and results and not case.dropout and not any(_agree(ours, peer) for peer in results.values()):
+    if ours and results and not case.dropout and not any(agree(ours, peer) for peer in results.values()):
         row.errors[ATTND] = "its results differ from every peer's"

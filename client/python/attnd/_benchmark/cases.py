@@ -26,6 +26,7 @@ class Case:
     mask: Visibility | None = None  # given to every side but FlexAttention as a dense tensor
     bias: bool = False  # one for each head, shared by the batch, and trained
     trains: bool = True
+    cache: str | None = None  # PyTorch's name for the 8-bit type that K and V are kept in
 
 
 def right_padding(keys: int, shortest: int, batch: int, causal: bool = False) -> Visibility:
@@ -74,6 +75,10 @@ GPU_CASES = [
     Case("decode", "decode-padded", 8, 32, 8, 1, 8192, 128, mask=right_padding(8192, 1024, 8), trains=False),
     Case("decode", "speculative", 16, 64, 8, 5, 8192, 128, trains=False),
     Case("decode", "latent", 16, 128, 1, 1, 4096, 576, dim_v=512, trains=False),
+    Case("8-bit", "decode-32-int8", 32, 32, 8, 1, 8192, 128, trains=False, cache="int8"),
+    Case("8-bit", "decode-32-e4m3", 32, 32, 8, 1, 8192, 128, trains=False, cache="float8_e4m3fn"),
+    Case("8-bit", "decode-dim-64-int8", 32, 64, 8, 1, 4096, 64, trains=False, cache="int8"),
+    Case("8-bit", "chunk-int8", 1, 32, 8, 256, 32768, 128, trains=False, cache="int8"),
 ]
 
 CPU_CASES = [
@@ -86,4 +91,6 @@ CPU_CASES = [
     Case("dropout", "gpt2", 2, 12, 12, 512, 512, 64, causal=True, dropout=0.1),
     Case("wide", "vae", 1, 1, 1, 2048, 2048, 512, trains=False),
     Case("decode", "decode-1", 1, 32, 8, 1, 4096, 128, trains=False),
+    Case("8-bit", "decode-1-int8", 1, 32, 8, 1, 4096, 128, trains=False, cache="int8"),
+    Case("8-bit", "decode-1-e4m3", 1, 32, 8, 1, 4096, 128, trains=False, cache="float8_e4m3fn"),
 ]

@@ -73,6 +73,11 @@ KERNEL_INLINE uint32_t high_halves(uint32_t first, uint32_t second)
     return __builtin_amdgcn_perm(second, first, 0x07060302);
 }
 
+KERNEL_INLINE uint32_t interleave_bytes(uint32_t first, uint32_t second, int half)
+{
+    return __builtin_amdgcn_perm(second, first, half ? 0x07030602 : 0x05010400);
+}
+
 /* `row` is the first of a patch. */
 KERNEL_INLINE uint32_t v_tile_offset(uint32_t row, uint32_t dim)
 {

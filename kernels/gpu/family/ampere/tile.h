@@ -104,6 +104,11 @@ KERNEL_INLINE uint32_t high_halves(uint32_t first, uint32_t second)
     return (uint32_t)__nvvm_prmt((int)first, (int)second, 0x7632);
 }
 
+KERNEL_INLINE uint32_t interleave_bytes(uint32_t first, uint32_t second, int half)
+{
+    return (uint32_t)__nvvm_prmt((int)first, (int)second, half ? 0x7362 : 0x5140);
+}
+
 KERNEL_INLINE uint32_t shared_address(const SHARED void *pointer)
 {
     return (uint32_t)(uintptr_t)pointer;

@@ -19,12 +19,18 @@ static const struct shapes rdna2_shapes = {
     .forward[CLASS_512_GENERAL] = BLOCK(16, 16, 16, 55, .dim_waves = 4),
     .forward[CLASS_FALLBACK] = BLOCK(8, 16, 16, 13, .dim_chunk = 128, .no_prefetch = true),
     .forward[CLASS_FALLBACK_FP32] = BLOCK(4, 16, 16, 17, .dim_chunk = 64, .no_prefetch = true),
+    .forward[CLASS_128_QUANTIZED] = BLOCK(8, 16, 16, 14, .no_prefetch = true),
+    .forward[CLASS_256_QUANTIZED] = BLOCK(8, 16, 16, 29, .dim_waves = 2, .no_prefetch = true),
+    .forward[CLASS_FALLBACK_QUANTIZED] = BLOCK(8, 16, 16, 14, .dim_chunk = 128, .no_prefetch = true),
 
     .decode[CLASS_64_GENERAL] = BLOCK(4, 16, 64, 21),
     .decode[CLASS_128_GENERAL] = BLOCK(2, 16, 32, 23, .in_lds = 64),
     .decode[CLASS_256_GENERAL] = BLOCK(2, 16, 32, 51, .dim_chunk = 64, .in_lds = 256, .no_prefetch = true),
     .decode[CLASS_FALLBACK] = BLOCK(2, 16, 32, 19, .dim_chunk = 128, .no_prefetch = true),
     .decode[CLASS_FALLBACK_FP32] = BLOCK(2, 16, 32, 30, .dim_chunk = 64, .no_prefetch = true),
+    .decode[CLASS_64_QUANTIZED] = BLOCK(4, 16, 64, 22),
+    .decode[CLASS_128_QUANTIZED] = BLOCK(4, 16, 32, 23, .dim_waves = 2),
+    .decode[CLASS_FALLBACK_QUANTIZED] = BLOCK(2, 16, 32, 20, .dim_chunk = 128, .no_prefetch = true),
 
     .queries[CLASS_64_GENERAL] = BLOCK(8, 16, 32, 30),
     .queries[CLASS_128_GENERAL] = BLOCK(8, 16, 16, 24),
