@@ -37,9 +37,21 @@ KERNEL_INLINE uint32_t block_index(void)
     return __builtin_amdgcn_workgroup_id_x();
 }
 
+/* A release fence should wait for the LDS. clang 19 leaves that out on RDNA4, and on other chips it can drop
+ * the wait at the head of a loop. */
+KERNEL_INLINE void lds_await(void)
+{
+#if defined(__GFX12__) && !defined(GPU_STANDIN)
+    __asm__ volatile("s_wait_dscnt 0x0" ::: "memory");
+#elif !defined(GPU_STANDIN)
+    __asm__ volatile("s_waitcnt lgkmcnt(0)" ::: "memory");
+#endif
+}
+
 KERNEL_INLINE void block_barrier(void)
 {
     __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
+    lds_await();
     __builtin_amdgcn_s_barrier();
     __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
 }
@@ -47,10 +59,7 @@ KERNEL_INLINE void block_barrier(void)
 KERNEL_INLINE void shared_barrier(void)
 {
     __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup", "local");
-#if defined(__GFX12__) && !defined(GPU_STANDIN) && __clang_major__ < 22
-    /* On RDNA4, clang 19 makes no instruction of that fence. */
-    __asm__ volatile("s_wait_dscnt 0x0" ::: "memory");
-#endif
+    lds_await();
     __builtin_amdgcn_s_barrier();
     __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup", "local");
 }
