@@ -79,6 +79,11 @@ KERNEL_INLINE float wave_read_float(float value, uint32_t lane)
     return BIT_CAST(float, wave_read(BIT_CAST(uint32_t, value), lane));
 }
 
+KERNEL_INLINE float lane_pinned_float(float value)
+{
+    return BIT_CAST(float, lane_pinned(BIT_CAST(uint32_t, value)));
+}
+
 /* Element `index` of a view of any float type. */
 KERNEL_INLINE float view_load(const struct view *view, int64_t index)
 {

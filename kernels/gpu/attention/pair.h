@@ -165,8 +165,12 @@ KERNEL_INLINE void pair_differentiate(const struct pair *pair, const struct bloc
     FOR_EACH_TILE (t, c)
         weights.tile[t][c] = sent_load(sent, t, c);
     if (scoring_has(&pair->scoring, FEATURE_DROPOUT)) {
+        /* On AMD, each score would otherwise branch around a scalar load of it. */
+        const float loaded = SCALAR_LOADS ? block->job->dropout_scale : 0;
+        const float *scale = SCALAR_LOADS ? &loaded : &block->job->dropout_scale;
+
         FOR_EACH_SCORE (t, c, e)
-            scores->tile[t][c][e] *= weights.tile[t][c][e] < 0 ? 0 : block->job->dropout_scale;
+            scores->tile[t][c][e] *= weights.tile[t][c][e] < 0 ? 0 : *scale;
     }
     FOR_EACH_TILE (t, c)
         scores->tile[t][c] = (GENERAL ? __builtin_elementwise_abs(weights.tile[t][c]) : weights.tile[t][c]) *

@@ -135,7 +135,7 @@ KERNEL_INLINE void softmax_step(struct softmax *softmax, struct scores *scores, 
     /* Or AMD's compiler adds the weights after dropout, and copies them all in every job. */
     if (GENERAL) {
         FOR_EACH_ROW (t, r)
-            softmax->total[t][r] = BIT_CAST(float, lane_pinned(BIT_CAST(uint32_t, softmax->total[t][r])));
+            softmax->total[t][r] = lane_pinned_float(softmax->total[t][r]);
     }
 }
 

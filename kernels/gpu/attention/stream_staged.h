@@ -148,6 +148,9 @@ KERNEL_INLINE void stream_mma_abt(struct stream *stream, const struct block *blo
 {
     if (side_in_mma_abt(own_side(block)))
         stream_store(stream, block, true);
+    /* Unless every thread waits for it here, RDNA4 waits before it loads the next, and so for the rows. */
+    if (KEYS_RESIDENT)
+        stream->stat = lane_pinned_float(stream->stat);
     if (thread_fetches_bwd_stat())
         *step_bwd_stat(stream_bwd_stats(stream)) = stream->stat + bwd_stat_excess();
     shared_barrier();

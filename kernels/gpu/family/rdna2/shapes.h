@@ -7,6 +7,8 @@
 static const struct shapes rdna2_shapes = {
     .lanes = 32,
     .flops_per_ns = 130, /* in bf16, which is the slower */
+    .stops_early = true,
+    .dropout_by_head = true,
 
     .forward[CLASS_48] = BLOCK(4, 16, 32, 10),
     .forward[CLASS_64] = BLOCK(4, 16, 32, 10),
@@ -17,6 +19,7 @@ static const struct shapes rdna2_shapes = {
     .forward[CLASS_128_GENERAL] = BLOCK(8, 16, 16, 13),
     .forward[CLASS_256_GENERAL] = BLOCK(8, 16, 16, 28, .dim_waves = 2),
     .forward[CLASS_512_GENERAL] = BLOCK(16, 16, 16, 55, .dim_waves = 4),
+    .forward[CLASS_576_GENERAL] = BLOCK(16, 16, 16, 59, .dim_waves = 4, .no_prefetch = true),
     .forward[CLASS_FALLBACK] = BLOCK(8, 16, 16, 13, .dim_chunk = 128, .no_prefetch = true),
     .forward[CLASS_FALLBACK_FP32] = BLOCK(4, 16, 16, 17, .dim_chunk = 64, .no_prefetch = true),
     .forward[CLASS_128_QUANTIZED] = BLOCK(8, 16, 16, 14, .no_prefetch = true),
@@ -24,8 +27,8 @@ static const struct shapes rdna2_shapes = {
     .forward[CLASS_FALLBACK_QUANTIZED] = BLOCK(8, 16, 16, 14, .dim_chunk = 128, .no_prefetch = true),
 
     .decode[CLASS_64_GENERAL] = BLOCK(4, 16, 64, 21),
-    .decode[CLASS_128_GENERAL] = BLOCK(2, 16, 32, 23, .in_lds = 64),
-    .decode[CLASS_256_GENERAL] = BLOCK(2, 16, 32, 51, .dim_chunk = 64, .in_lds = 256, .no_prefetch = true),
+    .decode[CLASS_128_GENERAL] = BLOCK(4, 16, 32, 22, .dim_waves = 2),
+    .decode[CLASS_256_GENERAL] = BLOCK(4, 16, 16, 22, .dim_waves = 4),
     .decode[CLASS_FALLBACK] = BLOCK(2, 16, 32, 19, .dim_chunk = 128, .no_prefetch = true),
     .decode[CLASS_FALLBACK_FP32] = BLOCK(2, 16, 32, 30, .dim_chunk = 64, .no_prefetch = true),
     .decode[CLASS_64_QUANTIZED] = BLOCK(4, 16, 64, 22),

@@ -6,6 +6,8 @@
 static const struct shapes rdna4_shapes = {
     .lanes = 32,
     .flops_per_ns = 1100,
+    .stops_early = true,
+    .dropout_by_head = true,
 
     .forward[CLASS_48] = BLOCK(4, 32, 32, 10),
     .forward[CLASS_64] = BLOCK(4, 32, 32, 10),
@@ -32,7 +34,7 @@ static const struct shapes rdna4_shapes = {
 
     .decode[CLASS_64_GENERAL] = BLOCK(4, 16, 64, 21),
     .decode[CLASS_128_GENERAL] = BLOCK(2, 16, 32, 19),
-    .decode[CLASS_256_GENERAL] = BLOCK(2, 16, 32, 51, .dim_chunk = 64, .in_lds = 256, .no_prefetch = true),
+    .decode[CLASS_256_GENERAL] = BLOCK(4, 16, 16, 21, .dim_waves = 4),
     .decode[CLASS_FALLBACK] = BLOCK(2, 16, 32, 19, .dim_chunk = 128, .no_prefetch = true),
     .decode[CLASS_FALLBACK_FP32] = BLOCK(2, 16, 32, 30, .dim_chunk = 64, .no_prefetch = true),
     .decode[CLASS_64_QUANTIZED] = BLOCK(4, 16, 64, 22),
