@@ -54,7 +54,7 @@ foreach target : gpu_targets
     test(
       'isa-' + target,
       find_program('test_isa.py'),
-      args: [meson.project_build_root(), target] + (target in ['gfx90a', 'gfx1100'] ? [] : ['Scratch']),
+      args: [meson.project_build_root(), target],
       depends: print_launches,
       suite: 'isa',
       timeout: 300,

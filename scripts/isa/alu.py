@@ -28,6 +28,7 @@ SCC_IF_NOT_ZERO = re.compile(r"s_(n?and|n?or|xn?or|not|lsh[lr]_|ashr|bfe|abs|bcn
 SCC_IF_CARRY = re.compile(r"s_(add|sub)\w*_u32")
 HAS_CARRY_OUT = re.compile(r"v_(\w+_co_|mad_[iu]64|div_scale)")
 HAS_CARRY_IN = re.compile(r"[sv]_(addc|subb|\w+_co_ci)")
+MODELLED_MODIFIERS = {"src0_sel", "src1_sel", "dst_sel", "dst_unused", "bitop3"}
 FLOAT_ARITHMETIC = re.compile(r"v_(?!cmp|div_scale)\w*_f(16|32)")
 
 
@@ -175,41 +176,54 @@ def sources_of(opcode: str, operands: list[str], modifiers: dict[str, str]) -> l
     return [reader(each, widths[n], modifiers.get(f"src{n}_sel", "")) for n, each in enumerate(operands)]
 
 
+def move(opcode: str, operands: list[str], modifiers: dict[str, str]) -> Calculation:
+    """A register at a time, since the two of a pair need not be one number."""
+    names, sources = registers_in(operands[0]), registers_in(operands[1])
+    if opcode == "v_swap_b32":
+        names, sources = names + sources, sources + names
+    if opcode == "v_pk_mov_b32":
+        halves = zip(operands[1:], modifiers.get("op_sel", "[0,0]")[1:-1].split(","), strict=True)
+        sources = tuple((registers_in(pair) or (pair, pair))[int(half)] for pair, half in halves)
+    moves = list(zip(names, map(reader, sources), strict=True))
+    return lambda wave: [((name,), source(wave)) for name, source in moves]
+
+
+def truth_table(table: int, names: tuple[str, ...], sources: list[Reader]) -> Calculation:
+    rows = [row for row in range(8) if table >> row & 1]
+
+    def look_up(a: int, b: int, c: int) -> int:
+        return sum((a if row & 4 else ~a) & (b if row & 2 else ~b) & (c if row & 1 else ~c) for row in rows)
+
+    return lambda wave: [(names, lanewise(look_up, *(source(wave) for source in sources)))]
+
+
 def whole_calculation(opcode: str, operands: list[str], modifiers: dict[str, str]) -> Calculation:
     if re.match(r"[sv]_(bit)?cmp", opcode):
         return compare(opcode, operands, sources_of(opcode, operands[-2:], modifiers))
+    if opcode in ("v_swap_b32", "v_pk_mov_b32") or (
+        opcode.endswith("_mov_b64") and registers_in(operands[1])
+    ):
+        return move(opcode, operands, modifiers)
+
     count = 2 if HAS_CARRY_OUT.match(opcode) else 1
     results, names = operands[:count], registers_in(operands[0])
     sources = sources_of(opcode, operands[0 if READS_DESTINATION.match(opcode) else count :], modifiers)
     name = parts[2] if (parts := OPCODE.match(opcode)) else ""
+    names_halves = any(operand.endswith((".l", ".h")) for operand in operands)  # op_sel then says the same
 
-    calculation = None
-    if name == "pk_mov":
-        halves = [int(half) for half in modifiers.get("op_sel", "[0,0]")[1:-1].split(",")]
-        picked = [
-            reader((registers_in(o) or (o, o))[half]) for o, half in zip(operands[1:], halves, strict=True)
-        ]
-        return lambda wave: [((each,), half(wave)) for each, half in zip(names, picked, strict=True)]
-    if (
-        modifiers.keys()
-        - {"src0_sel", "src1_sel", "dst_sel", "dst_unused"}
-        - ({"op_sel"} if "." in "".join(operands) else set())
-    ):
-        calculation = None
-    elif name in ("mov", "movk") or name.startswith("accvgpr"):
-        calculation = lambda wave: [(names, sources[0](wave))]  # noqa: E731
-    elif name == "swap":
-        other = registers_in(operands[1])
-        calculation = lambda wave: [(names, wave.read(other)), (other, wave.read(names))]  # noqa: E731
-    elif name in ("cselect", "cndmask"):
-        calculation = choose(opcode, names, sources)
-    elif name in ("readfirstlane", "readlane", "writelane", "mbcnt_lo", "mbcnt_hi"):
-        calculation = across_lanes(name, names, sources)
-    elif name.endswith("saveexec"):
-        calculation = save_exec(opcode, names, sources[0])
-    else:
-        calculation = arithmetic(opcode, results, sources)
-    return calculation or unmodelled(opcode, results, sources)
+    if modifiers.keys() - MODELLED_MODIFIERS - ({"op_sel"} if names_halves else set()):
+        return unmodelled(opcode, results, sources)
+    if name in ("mov", "movk") or name.startswith("accvgpr"):
+        return lambda wave: [(names, sources[0](wave))]
+    if name in ("cselect", "cndmask"):
+        return choose(opcode, names, sources)
+    if name in ("readfirstlane", "readlane", "writelane", "mbcnt_lo", "mbcnt_hi"):
+        return across_lanes(name, names, sources)
+    if name == "bitop3":
+        return truth_table(int(modifiers.get("bitop3", "0"), 0), names, sources)
+    if name.endswith("saveexec"):
+        return save_exec(opcode, names, sources[0]) or unmodelled(opcode, results, sources)
+    return arithmetic(opcode, results, sources) or unmodelled(opcode, results, sources)
 
 
 def calculation_of(instruction: Instruction) -> Calculation:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from .arithmetic import WORD, from_float
 from .memory import Memory
-from .value import Unknown, Value, first_unknown, known, lanewise, select
+from .value import DATA, PartlyKnown, Unknown, Value, first_unknown, known, lanewise, select
 
 
 @functools.cache
@@ -38,12 +38,15 @@ class Wave:
         self.write(self.exec, (1 << self.lanes) - 1)
 
     def read(self, names: tuple[str, ...]) -> Value:
-        """One register, or a pair as one number."""
+        """One register, or a pair as one number. Where only a result's lower half is wanted, the compiler
+        leaves anything in a source's upper half, so a tensor's numbers there count as 0."""
         if len(names) == 1:
             return self.registers[names[0]]
         low, high = self.registers[names[0]], self.registers[names[1]]
         if type(low) is int and type(high) is int:
             return high << 32 | low
+        if high is DATA or type(high) is PartlyKnown:
+            return low
         return lanewise(lambda low, high: high << 32 | low, low, high)
 
     def set(self, name: str, value: Value) -> None:
