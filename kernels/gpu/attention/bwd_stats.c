@@ -4,7 +4,7 @@
 #include "kernels/gpu/vec8.h"
 #include "kernels/span.h"
 
-KERNEL_INLINE f32x8 vec8_load(const struct view *view, int64_t row, int32_t dim, int32_t dims)
+KERNEL_INLINE f32x8 vec8_of_view(const struct view *view, int64_t row, int32_t dim, int32_t dims)
 {
     uint64_t address = view->address + (uint64_t)row * (uint64_t)type_size(view->type);
 
@@ -61,7 +61,8 @@ KERNEL_INLINE float row_delta(const struct job *job, int32_t sequence, int32_t h
     } else {
         for (int32_t dim = (int32_t)(thread_index() & (row_threads - 1)) * 8; dim < dims;
              dim += (int32_t)row_threads * 8)
-            delta += vec8_sum(vec8_load(&job->out, out, dim, dims) * vec8_load(&job->dout, dout, dim, dims));
+            delta +=
+                vec8_sum(vec8_of_view(&job->out, out, dim, dims) * vec8_of_view(&job->dout, dout, dim, dims));
     }
     for (uint32_t bit = 1; bit < row_threads; bit *= 2)
         delta += wave_read_float(delta, lane_index() ^ bit);
