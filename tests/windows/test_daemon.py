@@ -147,6 +147,11 @@ def test_what_windows_lacks_is_refused_by_name(daemon, flag, status):
     assert "Windows" in message
 
 
+def test_a_cache_directory_is_refused_by_name(daemon):
+    flags = ["--device=cpu", f"--socket={daemon.socket}-2", "--cache-dir=cache"]
+    assert b"--cache-dir: on Windows" in daemon.run(_abi.program("attnd"), *flags, status=1).stderr
+
+
 def test_a_client_finds_the_users_own_pipe(python):
     process = subprocess.Popen([_abi.program("attnd"), "--device=cpu"], stderr=subprocess.PIPE, text=True)
     try:
