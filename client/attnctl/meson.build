@@ -27,6 +27,7 @@ attnctl = executable(
     'doctor.c',
     'doctor/check.c',
     'doctor/environment.c',
+    'files/output.c',
     'flags.c',
     'inputs.c',
     'main.c',

@@ -31,3 +31,8 @@ typedef attnd_status output_writer(FILE *stream, const void *context, attnd_erro
 
 attnd_status output_write(const struct output *output, output_writer *write, const void *context,
                           attnd_error *error);
+
+/* For output.c and its parts in linux/ and windows/. */
+attnd_status output_open_stdout(struct output *output, attnd_error *error);
+attnd_status output_open_path(struct output *output, const char *path, attnd_error *error);
+void output_close_stream(FILE **stream);

@@ -94,13 +94,7 @@ static attnd_status stream_open(int fd, const char *name, FILE **stream, attnd_e
     return ATTND_OK;
 }
 
-static void stream_close(FILE **stream)
-{
-    if (*stream)
-        fclose(TAKE(*stream));
-}
-
-static attnd_status output_open_path(struct output *output, const char *path, attnd_error *error)
+attnd_status output_open_path(struct output *output, const char *path, attnd_error *error)
 {
     struct stat file;
     bool exists = stat(path, &file) == 0;
@@ -118,24 +112,9 @@ static attnd_status output_open_path(struct output *output, const char *path, at
     return ATTND_OK;
 }
 
-attnd_status output_open(struct output *output, const char *path, enum output_content content,
-                         attnd_error *error)
+attnd_status output_open_stdout(struct output *output, attnd_error *error)
 {
-    bool is_dash = strcmp(path, "-") == 0;
-
-    output->name = is_dash ? "standard output" : path;
-    TRY(is_dash ? stream_open(dup(STDOUT_FILENO), output->name, &output->stream, error)
-                : output_open_path(output, path, error));
-    if (content == OUTPUT_BINARY && output->stream && isatty(fileno(output->stream)))
-        return error_set(error, ATTND_INVALID,
-                         "%s is a terminal, and the results are binary; redirect it, or name a file with -o",
-                         output->name);
-    return ATTND_OK;
-}
-
-void output_close(struct output *output)
-{
-    stream_close(&output->stream);
+    return stream_open(dup(STDOUT_FILENO), output->name, &output->stream, error);
 }
 
 bool output_is_stdout(const struct output *output)
@@ -223,7 +202,7 @@ static void copy_permissions(const char *path, int fd)
 static attnd_status write_and_rename(const struct output *output, const char *temporary, bool *is_named,
                                      output_writer *write, const void *context, attnd_error *error)
 {
-    CLEANUP(stream_close) FILE *stream = NULL;
+    CLEANUP(output_close_stream) FILE *stream = NULL;
 
     TRY(stream_open(create_beside(temporary, is_named), output->name, &stream, error));
     copy_permissions(output->target, fileno(stream));

@@ -3,7 +3,6 @@
 #include <inttypes.h>
 #include <io.h>
 
-#include "client/attnctl/terminal.h"
 #include "os/clock.h"
 #include "os/windows/win32.h"
 
@@ -21,12 +20,6 @@ static attnd_status stream_open(HANDLE handle, const char *name, FILE **stream, 
 
     *stream = fd < 0 ? NULL : _fdopen(fd, "wb");
     return *stream ? ATTND_OK : error_from_errno(error, "cannot write %s", name);
-}
-
-static void stream_close(FILE **stream)
-{
-    if (*stream)
-        fclose(TAKE(*stream));
 }
 
 static bool set_delete_on_close(HANDLE file, bool deletes)
@@ -57,9 +50,9 @@ static attnd_status temporary_open(const struct output *output, struct temporary
     return stream_open(file, output->name, stream, error);
 }
 
-static attnd_status output_open_path(struct output *output, const char *path, attnd_error *error)
+attnd_status output_open_path(struct output *output, const char *path, attnd_error *error)
 {
-    CLEANUP(stream_close) FILE *trial = NULL;
+    CLEANUP(output_close_stream) FILE *trial = NULL;
     struct temporary temporary;
     AUTO_CLOSE_WIN32 HANDLE existing =
         CreateFileA(path, GENERIC_WRITE, SHARE_ALL, NULL, OPEN_EXISTING, 0, NULL);
@@ -80,31 +73,12 @@ static attnd_status output_open_path(struct output *output, const char *path, at
     return temporary_open(output, &temporary, &trial, error);
 }
 
-static attnd_status output_open_stdout(struct output *output, attnd_error *error)
+attnd_status output_open_stdout(struct output *output, attnd_error *error)
 {
     os_handle copy;
 
     TRY(os_duplicate(handle_from_win32(handle_of(stdout)), &copy, error));
     return stream_open(handle_to_win32(copy), output->name, &output->stream, error);
-}
-
-attnd_status output_open(struct output *output, const char *path, enum output_content content,
-                         attnd_error *error)
-{
-    const bool is_dash = strcmp(path, "-") == 0;
-
-    output->name = is_dash ? "standard output" : path;
-    TRY(is_dash ? output_open_stdout(output, error) : output_open_path(output, path, error));
-    if (content == OUTPUT_BINARY && output->stream && terminal_is_behind(output->stream))
-        return error_set(error, ATTND_INVALID,
-                         "%s is a terminal, and the results are binary; redirect it, or name a file with -o",
-                         output->name);
-    return ATTND_OK;
-}
-
-void output_close(struct output *output)
-{
-    stream_close(&output->stream);
 }
 
 bool output_is_stdout(const struct output *output)
@@ -129,7 +103,7 @@ static attnd_status stream_fill(FILE *stream, const char *name, output_writer *w
 static attnd_status replace_file(const struct output *output, output_writer *write, const void *context,
                                  attnd_error *error)
 {
-    CLEANUP(stream_close) FILE *stream = NULL;
+    CLEANUP(output_close_stream) FILE *stream = NULL;
     struct temporary temporary;
 
     TRY(temporary_open(output, &temporary, &stream, error));
