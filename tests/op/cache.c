@@ -88,21 +88,12 @@ START_TEST(append_without_attending)
                           .packed = _i % 2,
                           .query_counts = {20, 0, 3},
                           .key_counts = {50, 20, 33}};
-    const attnd_op *op = &scene.op;
 
     rig.placement = _i < 2 ? ON_HOST : ON_DEVICE;
     scene_build(&rig, &scene);
-    rig_run(&rig, &(attnd_op){.size = sizeof(attnd_op),
-                              .kind = ATTND_APPEND,
-                              .k = op->k,
-                              .v = op->v,
-                              .k_new = op->k_new,
-                              .v_new = op->v_new,
-                              .k_lengths = op->k_lengths,
-                              .block_table = op->block_table,
-                              .cu_seqlens_q = op->cu_seqlens_q,
-                              .max_seqlen_q = op->max_seqlen_q,
-                              .max_seqlen_k = op->max_seqlen_k});
+
+    const attnd_op op = scene_append_op(&scene);
+    rig_run(&rig, &op);
 }
 END_TEST
 

@@ -291,6 +291,25 @@ void scene_build(struct rig *rig, struct scene *scene)
         add_backward(rig, scene);
 }
 
+attnd_op scene_append_op(const struct scene *scene)
+{
+    const attnd_op *op = &scene->op;
+
+    return (attnd_op){
+        .size = sizeof(attnd_op),
+        .kind = ATTND_APPEND,
+        .k = op->k,
+        .v = op->v,
+        .k_new = op->k_new,
+        .v_new = op->v_new,
+        .k_lengths = op->k_lengths,
+        .block_table = op->block_table,
+        .cu_seqlens_q = op->cu_seqlens_q,
+        .max_seqlen_q = op->max_seqlen_q,
+        .max_seqlen_k = op->max_seqlen_k,
+    };
+}
+
 void scene_check(struct rig *rig, const struct scene *scene)
 {
     rig_check(rig, &scene->op);

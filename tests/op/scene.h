@@ -67,6 +67,9 @@ struct scene {
 
 void scene_build(struct rig *rig, struct scene *scene);
 
+/* The built scene's append, without its attention. */
+attnd_op scene_append_op(const struct scene *scene);
+
 /* Runs the built scene's ops and checks each. */
 void scene_check(struct rig *rig, const struct scene *scene);
 

@@ -228,20 +228,14 @@ START_TEST(an_append_needs_no_true_bounds)
                           .packed = true,
                           .query_counts = {20, 3},
                           .key_counts = {50, 33}};
-    const attnd_op *op = &scene.op;
 
     rig.placement = ON_DEVICE;
     scene_build(&rig, &scene);
-    rig_run(&rig, &(attnd_op){.size = sizeof(attnd_op),
-                              .kind = ATTND_APPEND,
-                              .k = op->k,
-                              .v = op->v,
-                              .k_new = op->k_new,
-                              .v_new = op->v_new,
-                              .k_lengths = op->k_lengths,
-                              .cu_seqlens_q = op->cu_seqlens_q,
-                              .max_seqlen_q = 2,
-                              .max_seqlen_k = 4});
+
+    attnd_op op = scene_append_op(&scene);
+    op.max_seqlen_q = 2;
+    op.max_seqlen_k = 4;
+    rig_run(&rig, &op);
 }
 END_TEST
 
