@@ -1,7 +1,6 @@
 /* Windows has no files that describe its GPUs, so the doctor opens each as the daemon would. */
 #include "client/attnctl/doctor/check.h"
 #include "driver/card.h"
-#include "driver/hip_abi.h"
 
 const char check_log_place[] = "what attnd has printed";
 
@@ -34,8 +33,7 @@ void check_gpus(struct check *check)
         check_report(check, check->hip_library || driver.init ? PROBLEM : WARNING, "%s", error.message);
         return;
     }
-    check_report(check, FINE, "HIP %d.%d", driver.version / HIP_RELEASE(1, 0),
-                 driver.version / HIP_RELEASE(0, 1) % 100);
+    check_report(check, FINE, "%s", driver.release);
     for (unsigned ordinal = 0; ordinal < count; ordinal++)
         check_card(check, ordinal);
     if (check->usable_gpus == 0)
