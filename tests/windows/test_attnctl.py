@@ -1,7 +1,9 @@
 """attnctl's parts that are Windows' own: flags, files, streams, clients and the doctor."""
 
+import getpass
 import json
 import os
+import re
 import struct
 
 import numpy as np
@@ -100,3 +102,23 @@ def test_the_command_that_pip_installs_passes_on_bytes_and_the_status(daemon, in
     command = NATIVE.parents[1] / "bin/attnctl.exe"
     check_results(daemon.run(command, "submit", *inputs, "-o", "-").stdout)
     daemon.run(command, "status", env=os.environ | {"ATTND_SOCKET": "none"}, status=1)
+
+
+REPORT = """
+    import sys
+    from attnd import _report
+    from attnd._report import parts
+
+    parts.CASES = [case for case in parts.CASES if case.name in ("one-key", "empty-sequences")]
+    sys.exit(_report.main(sys.argv[1:]))
+"""
+
+
+def test_the_report_of_a_card(python, tmp_path):
+    file = tmp_path / "é 注意.md"
+    parts = "conformance", "arguments", "idle", "sharing"
+    python(REPORT, *parts, "--device=hip", f"--hip-library={HIP / 'amdhip64_6.dll'}", "-o", file)
+    text = file.read_text(encoding="utf-8")
+    assert "serving hip:0" in text and "2 of 2 cases passed" in text and text.count("us on the device") == 2
+    assert "| sharing | skipped: Windows" in text
+    assert getpass.getuser() not in text and not re.search(r"[A-Z]:\\", text)

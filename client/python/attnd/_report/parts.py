@@ -155,7 +155,7 @@ def _time_arguments(part: Part) -> None:
     _need_amd(part)
     for value, place in ("1", "device"), ("0", "host"):
         with part.variables(HIP_FORCE_DEV_KERNARG=value):
-            _bench(part, f"in {place} memory", "--shape=1,8,2,1,256,128")
+            _bench(part, f"in {place} memory", "--shape=1,8,2,1,256,64")
 
 
 def _sample_load(part: Part, title: str, cards: list[Path]) -> None:
