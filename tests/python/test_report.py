@@ -74,7 +74,9 @@ def test_what_only_a_card_can_settle_is_tried(report, tmp_path, monkeypatch):
     assert set(outcomes.values()) == {"passed"}
     assert re.search(r"in device memory .* us on the device.*\nin host memory .* us on the device", text)
     assert text.count("is 7% busy, 21 W") == 6
-    assert re.search(r"descriptor: works.*\n.*legacy mode: refused.*\n.*dma-buf mode: works", text)
+    assert re.search(
+        r"mapped: works.*\n.*descriptor: works.*\n.*legacy mode: refused.*\n.*dma-buf mode: works", text
+    )
 
 
 @needs_standin

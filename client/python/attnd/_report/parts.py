@@ -136,14 +136,18 @@ def _time_beside_pytorch(part: Part) -> None:
     if target.device != "cpu" and not target.torch_has_gpu:
         raise NotApplicableError("this PyTorch has no GPU")
     # FlexAttention needs a compiler.
-    command = [sys.executable, "-m", "attnd._benchmark", "--without=flex", "--dtype=bf16", *_BENCHMARKS]
+    command = [sys.executable, "-m", "attnd._benchmark", "--without=flex", *_BENCHMARKS]
     if target.device == "cpu":
         with part.daemon():
-            part.say(part.run(*command, "--device=cpu"))
+            part.say(part.run(*command, "--dtype=bf16", "--device=cpu"))
         return
     # Without this, PyTorch leaves its fused attention off on most Radeons.
     with part.variables(TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL="1"):
-        part.say(part.run(*command, *_GPU_BENCHMARKS, f"--device={target.device.replace('hip', 'cuda')}"))
+        part.say(
+            part.run(
+                *command, *_GPU_BENCHMARKS, "--dtype=fp16", f"--device={target.device.replace('hip', 'cuda')}"
+            )
+        )
 
 
 def _need_amd(part: Part) -> None:
@@ -204,6 +208,7 @@ def _share_memory(part: Part) -> None:
     if system.gpus_are_wddm():
         raise NotApplicableError("Windows and WSL2 share no device memory")
     for title, probe, variables in [
+        ("the daemon's KV pages, mapped", "pages", {}),
         ("by descriptor", "descriptor", {}),
         ("by IPC handle, legacy mode", "handle", {"HSA_ENABLE_IPC_MODE_LEGACY": "1"}),
         ("by IPC handle, dma-buf mode", "handle", {"HSA_ENABLE_IPC_MODE_LEGACY": "0"}),
