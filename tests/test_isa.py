@@ -44,7 +44,9 @@ LEAST_SHARES = {
 
 @functools.cache
 def estimate_of(job):
-    return estimate(CHIP, job, plan_of(BUILD, CHIP, job), quick=job.queries == job.keys == Job.keys)
+    """At small dims only some waves fetch rows, so a quick estimate would be too low."""
+    quick = job.queries == job.keys == Job.keys and job.dim > 64
+    return estimate(CHIP, job, plan_of(BUILD, CHIP, job), quick)
 
 
 def short_decode_job(dim):

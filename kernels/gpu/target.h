@@ -22,6 +22,7 @@
  *     wave_uniform(value)       tells the compiler that all lanes hold the same value
  *
  *     lane_pinned(value), schedule_barrier()          keep AMD's compiler from moving code
+ *     scalar_pinned(value)                            the same, for 64 bits that all lanes hold
  *     select_by_bit(bits, n, if_set, otherwise)       one of two floats; n is a constant
  *     fast_exp2(x), fast_log2(x), fast_reciprocal(x)  to about one ulp; denormals are flushed
  *     pack_fp16(low, high), pack_bf16(low, high)      two numbers rounded to nearest even, in one word

@@ -11,10 +11,11 @@ KERNEL_INLINE void mask_load(struct mask_loader *loader, const struct block *blo
 {
     const uint64_t word =
         (uint32_t)first / MASK_TILE * mask_map_word_stride(&block->entry->mask_table.mask, KEYS_RESIDENT);
+    const uint64_t index = scalar_pinned(2 * word + (uint32_t)first / 32 % 2);
 
     FOR_EACH_ROW (t, r)
-        loader->bits[t][r] = ((const GLOBAL uint32_t *)(uintptr_t)wave_row_table(block)
-                                  ->mask[t * TILE + lane_row(r)])[2 * word + (uint32_t)first / 32 % 2];
+        loader->bits[t][r] =
+            ((const GLOBAL uint32_t *)(uintptr_t)wave_row_table(block)->mask[t * TILE + lane_row(r)])[index];
 }
 
 /* Whether an element's bit is set, in a word whose bit 0 is the wave's first column. */

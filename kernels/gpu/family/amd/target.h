@@ -118,6 +118,16 @@ KERNEL_INLINE uint32_t wave_uniform(uint32_t value)
     return (uint32_t)__builtin_amdgcn_readfirstlane((int)value);
 }
 
+/* For a value that all lanes hold. The compiler would otherwise fold its arithmetic into each lane's. */
+KERNEL_INLINE uint64_t scalar_pinned(uint64_t value)
+{
+#ifndef GPU_STANDIN
+    value = (uint64_t)wave_uniform((uint32_t)(value >> 32)) << 32 | wave_uniform((uint32_t)value);
+    __asm__("" : "+s"(value));
+#endif
+    return value;
+}
+
 /* Two instructions. The compiler would otherwise make a comparison of it, which takes three. */
 KERNEL_INLINE float select_by_bit(uint32_t bits, int n, float if_set, float otherwise)
 {

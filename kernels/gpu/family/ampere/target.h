@@ -22,6 +22,11 @@ KERNEL_INLINE uint32_t lane_pinned(uint32_t value)
     return value;
 }
 
+KERNEL_INLINE uint64_t scalar_pinned(uint64_t value)
+{
+    return value;
+}
+
 KERNEL_INLINE void schedule_barrier(void)
 {
 }
