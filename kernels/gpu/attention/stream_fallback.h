@@ -61,8 +61,10 @@ KERNEL_INLINE struct planes reader_codes(const struct reader *reader, uint64_t r
     if (reader->aligned && dim + CHUNK <= reader->dims) {
         codes = *(const GLOBAL uint64_t *)(bytes + dim);
     } else {
-        NO_UNROLL for (int32_t i = MIN(dim + CHUNK, reader->dims) - 1; i >= dim; i--) codes =
-            codes << 8 | bytes[i * reader->stride];
+        NO_UNROLL for (int32_t i = MIN(dim + CHUNK, reader->dims) - 1; i >= dim; i--)
+        {
+            codes = codes << 8 | bytes[i * reader->stride];
+        }
     }
     return (struct planes){{codes_to_chunk(BIT_CAST(u32x2, codes), reader->type)}};
 }

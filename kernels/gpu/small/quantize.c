@@ -1,5 +1,5 @@
-/* The append to an 8-bit cache. An item is one new row, and a block's: half of it takes the heads of K and
- * half those of V, a few lanes to a head. */
+/* The append to an 8-bit cache. An item is one new row, which a block takes whole: half of it the heads of K
+ * and half those of V, a few lanes to a head. */
 #include "kernels/quantize.h"
 
 #include "kernels/gpu/small/arguments.h"
@@ -45,7 +45,10 @@ KERNEL_INLINE float new_line_scale(struct new_line line, uint32_t type)
     for (int32_t dim = lane_first_dim(); dim < line.dims; dim += HEAD_LANES * CHUNK) {
         const f32x8 numbers = new_line_load(line, dim);
 
-        UNROLL for (int i = 0; i < CHUNK; i++) largest = MAX(largest, magnitude_of(numbers[i]));
+        UNROLL for (int i = 0; i < CHUNK; i++)
+        {
+            largest = MAX(largest, magnitude_of(numbers[i]));
+        }
     }
     for (uint32_t bit = 1; bit < HEAD_LANES; bit *= 2) {
         const uint32_t other = wave_read(largest, lane_index() ^ bit);
@@ -63,15 +66,20 @@ KERNEL_INLINE void new_line_store(const struct job *job, struct new_line line, f
         GLOBAL uint8_t *to = row + dim * stride;
         uint64_t codes = 0;
 
-        UNROLL for (int i = 0; i < CHUNK; i++) codes |= (uint64_t)code_of(numbers[i], job->k.type) << 8 * i;
+        UNROLL for (int i = 0; i < CHUNK; i++)
+        {
+            codes |= (uint64_t)code_of(numbers[i], job->k.type) << 8 * i;
+        }
         if (!row_has_codes(job, scale))
             codes = 0;
         if (stride == 1 && dim + CHUNK <= line.dims && (uintptr_t)to % CHUNK == 0) {
             *(GLOBAL uint64_t *)to = codes;
             continue;
         }
-        NO_UNROLL for (int32_t i = 0; i < MIN(line.dims - dim, CHUNK); i++) to[i * stride] =
-            (uint8_t)(codes >> 8 * i);
+        NO_UNROLL for (int32_t i = 0; i < MIN(line.dims - dim, CHUNK); i++)
+        {
+            to[i * stride] = (uint8_t)(codes >> 8 * i);
+        }
     }
 }
 
@@ -81,10 +89,10 @@ KERNEL_INLINE void quantize_item(const struct job *job, uint64_t item)
 {
     struct key_place source = {0}, place = {0};
     const bool has_place = append_locate(job, (int64_t)item, &source, &place);
-    const bool values = thread_index() >= SIDE_THREADS,
-               scales_of_v = values && view_is_present(&job->v_scale);
-    const struct view *cache = values ? &job->v : &job->k,
-                      *scales = scales_of_v ? &job->v_scale : &job->k_scale;
+    const bool values = thread_index() >= SIDE_THREADS;
+    const bool scales_of_v = values && view_is_present(&job->v_scale);
+    const struct view *cache = values ? &job->v : &job->k;
+    const struct view *scales = scales_of_v ? &job->v_scale : &job->k_scale;
 
     for (int32_t first = 0; first < job->kv_heads; first += SIDE_THREADS / HEAD_LANES) {
         const int32_t head = first + (int32_t)(thread_index() % SIDE_THREADS / HEAD_LANES);
@@ -107,8 +115,8 @@ KERNEL_INLINE void quantize_item(const struct job *job, uint64_t item)
 
 KERNEL void quantize_append(struct job_arguments arguments)
 {
-    const struct job *job =
-        (const struct job *)&((const CONSTANT struct job_arguments *)KERNEL_ARGUMENTS(quantize_append))->job;
+    const CONSTANT struct job_arguments *in_place = KERNEL_ARGUMENTS(quantize_append);
+    const struct job *job = (const void *)&in_place->job;
     const struct grid *grid = &arguments.grid;
 
     for (uint64_t item = grid->first + block_index(); item < grid->end; item += grid->step)
@@ -118,8 +126,8 @@ KERNEL void quantize_append(struct job_arguments arguments)
 KERNEL void quantize_append_batch(struct append_batch_arguments arguments)
 {
     const CONSTANT struct append_batch_arguments *in_place = KERNEL_ARGUMENTS(quantize_append_batch);
-    const struct job *job = (const struct job *)(const GLOBAL struct job *)(uintptr_t)
-                                in_place->jobs[block_index() / arguments.blocks_each];
+    const uint64_t address = in_place->jobs[block_index() / arguments.blocks_each];
+    const struct job *job = (const struct job *)(const GLOBAL char *)(uintptr_t)address;
     const uint64_t end = (uint64_t)append_rows(job);
 
     for (uint64_t item = block_index() % arguments.blocks_each; item < end; item += arguments.blocks_each)
