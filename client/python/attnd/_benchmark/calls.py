@@ -139,7 +139,8 @@ def measure(case: Case, row: Row, device: torch.device, without: Collection[str]
     if row.direction == "training":
         dout = q.new_empty(case.batch, case.queries, case.heads, v.shape[3]).normal_().transpose(1, 2)
 
-    steps, results = {}, {}
+    steps: dict[str, Step] = {}
+    results = {}
     for name, attend in _sides(case, device, without).items():
         if name == LAST_RESORT and steps.keys() - {ATTND}:
             continue
