@@ -82,6 +82,17 @@ make_python() {
     pip_for_windows --target old-torch --no-deps torch==2.2.1 'numpy<2'
 }
 
+# It is apart, so that the tests of old PyTorch and those without transformers do not find it.
+make_transformers() {
+    pip_for_windows --target . transformers colorama exceptiongroup
+    rm -rf numpy*
+
+    # Extensions in Rust take random numbers from a DLL that Wine 8 lacks.
+    printf 'EXPORTS\nProcessPrng = advapi32.SystemFunction036\n' >random.def
+    x86_64-w64-mingw32-gcc-posix -shared -o tokenizers/bcryptprimitives.dll random.def
+    cp tokenizers/bcryptprimitives.dll safetensors
+}
+
 make_wine_prefix() {
     local dll
     wineboot --init
@@ -106,5 +117,6 @@ need_test_tools() {
     need_cross_tools
     need_check
     once wine make_wine_prefix
+    once transformers make_transformers
     wait $download
 }

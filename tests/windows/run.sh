@@ -59,7 +59,7 @@ package_tests=(tests/python/test_{standin,sdpa,attention,eager,flash_attn}.py
 
 # With arguments, it runs those tests alone, with the old PyTorch if they start with tests/windows.
 run_under_wine() {
-    local site="$stage/site pâckages 注意" path old package direct status=0
+    local site="$stage/site pâckages 注意" path old models package direct status=0
     rm -rf "$stage" && mkdir -p "$stage/hip"
     build_standin
     make_wheel "$stage"
@@ -86,8 +86,10 @@ run_under_wine() {
 
     path="$(on_drive "$site");$(on_drive tests/python);$(on_drive tests/windows)"
     old="$path;$(on_drive "$tools/python/old-torch")"
+    models="$path;$(on_drive "$tools/transformers")"
     if (($#)); then
         [[ $1 != tests/windows* ]] || path=$old
+        [[ $1 != tests/windows/test_share* ]] || path=$models
         run_pytest chosen "$path" "$@" || status=1
     else
         run_pytest package "$path" "${package_tests[@]}" &
@@ -96,6 +98,7 @@ run_under_wine() {
         direct=$!
         run_pytest daemon "$old" tests/windows/test_{attnctl,daemon}.py || status=1
         run_pytest eager "$old" tests/python/test_eager.py || status=1
+        run_pytest share "$models" tests/windows/test_share.py || status=1
         wait $package || status=1
         wait $direct || status=1
     fi
