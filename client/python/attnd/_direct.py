@@ -144,7 +144,7 @@ class _Thread(threading.local):
 thread = _Thread()
 
 
-def launch(kind: str, tensors: Tensors, scalars: Scalars, fixed: Described | None = None) -> None:
+def launch(kind: str, tensors: Tensors, scalars: Scalars, fixed: Described | None = None) -> Plan:
     facts, addresses = [kind, fixed, *scalars.items()], []
     try:
         for name, x in tensors.items():
@@ -157,3 +157,4 @@ def launch(kind: str, tensors: Tensors, scalars: Scalars, fixed: Described | Non
     key = tuple(facts)
     plan = thread.plans.get(key) or thread.remember(key, Plan(kind, tensors, scalars, fixed))
     plan.launch(addresses)
+    return plan

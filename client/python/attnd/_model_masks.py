@@ -155,8 +155,8 @@ def make_mask(*arguments: Any, builds_one_row: bool = True, **request: Any) -> T
 
 @uncompiled
 def make_cached_mask(*arguments: Any, **request: Any) -> Tensor | None:
-    """Caches in the daemon may differ in length, and only options are right for them all."""
+    """Rows of pages may differ in length, and only options are right for them all."""
     if "q_length" not in request and "cache_position" in request:
-        queries = len(request["cache_position"])
-        request |= {"q_length": queries, "q_offset": request["kv_length"] - queries}
+        queries, end = len(request["cache_position"]), request.get("kv_offset", 0) + request["kv_length"]
+        request |= {"q_length": queries, "q_offset": end - queries}
     return make_mask(*arguments, builds_one_row=False, **request)

@@ -80,6 +80,13 @@ def _release(module_name: str | None) -> str | None:
     return None
 
 
+@functools.lru_cache(4096)
+def _attribute_names(all_names: tuple[str, ...]) -> tuple[list[str], str]:
+    """Those that matter in order, and as one word."""
+    names = sorted(set(all_names) - _BOOKKEEPING)
+    return names, " ".join(names)
+
+
 def _closure(function: FunctionType) -> Iterator[Any]:
     for cell in function.__closure__ or ():
         try:
@@ -105,14 +112,17 @@ class ModelState:
         self._replacements = replacements or {}
         self._words: list[Any] = []
         self._seen: dict[int, tuple[int, Any]] = {}
-        self._add(model)
+        try:
+            self._add(model)
+        except (RecursionError, TypeError, AttributeError) as error:
+            raise UnsharableError(f"what it holds cannot be read: {error!r}") from error
         self.structure = hashlib.sha256(repr(self._words).encode(errors="backslashreplace")).digest()
 
     def _add(self, value: Any) -> None:
         kind = type(value)
         if kind in _SCALARS:
             self._words.append(value)
-        elif kind is tuple:
+        elif kind is tuple or (kind is dict and not value):
             self._add_all(value)
         elif seen := self._seen.get(id(value)):
             self._words.append([seen[0]])
@@ -121,13 +131,17 @@ class ModelState:
             self._add_new(value)
 
     def _add_all(self, values: Any) -> None:
-        self._words.append((len(values),))
+        words = self._words
+        words.append((len(values),))
         for value in values:
-            self._add(value)
+            if type(value) in _SCALARS:
+                words.append(value)
+            else:
+                self._add(value)
 
     def _add_new(self, value: Any) -> None:
         if isinstance(value, dict):
-            self._add_all([x for pair in value.items() for x in pair] if value else ())
+            self._add_all([x for pair in value.items() for x in pair])
         elif isinstance(value, nn.Module):
             self._add_module(value)
         elif isinstance(value, Tensor):
@@ -154,10 +168,8 @@ class ModelState:
             self._add_object(value)
 
     def _add_attributes(self, attributes: Mapping[str, Any]) -> None:
-        names = sorted(attributes.keys() - _BOOKKEEPING)
-        self._words.append(names)
-        for name in names:
-            self._add(attributes[name])
+        names, label = _attribute_names(tuple(attributes))
+        self._add_all([label, *map(attributes.__getitem__, names)])
 
     def _add_module(self, module: nn.Module) -> None:
         attributes = vars(module)
@@ -174,8 +186,9 @@ class ModelState:
             self._add(ALL_ATTENTION_FUNCTIONS.get(module.config._attn_implementation))
 
     def _add_tensor(self, x: Tensor) -> None:
-        self._words.append((x.dtype, x.shape))
-        self._add_attributes(vars(x))
+        self._words.append((x.dtype, *x.shape))
+        if attributes := {name: value for name, value in vars(x).items() if name not in _BOOKKEEPING}:
+            self._add_attributes(attributes)
         if flatten := getattr(x, "__tensor_flatten__", None):
             names, rest = flatten()
             self._add((type(x), *(getattr(x, name) for name in names), rest))

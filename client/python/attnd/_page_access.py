@@ -6,6 +6,7 @@ wants its keys as a tensor."""
 from __future__ import annotations
 
 import functools
+import itertools
 from typing import Any
 
 import numpy as np
@@ -92,7 +93,9 @@ class PageAccess:
 
     def __init__(self, table: PageTable, span: Span) -> None:
         self.span, self.layout, self._table = span, table.group.layout, table.on_device()
-        self._owners, self._tables, self._page = table.owners, self._table.unbind(), _one_page(self.layout)
+        self._owners, self._page = table.owners, _one_page(self.layout)
+        # The layers are alike, so all but the first only fill in addresses.
+        self._plans: dict[tuple[Any, ...], _direct.Plan] = {}
         self._dtype = DTYPES[self.layout.dtype]
         self._token_rows: dict[int | None, list[Tensor]] = {}
 
@@ -113,33 +116,56 @@ class PageAccess:
             self._scatter(layer, [self.span.pack(k), self.span.pack(v)])
 
     def _launch_append(self, layer: int, k: Tensor, v: Tensor) -> None:
-        span, scalars = self.span, {}
-        if span.writes_all:
-            tensors = {"k_new": k.transpose(1, 2), "v_new": v.transpose(1, 2)}
-        else:
+        span = self.span
+        if not span.writes_all:
             tensors = {"k_new": span.pack(k), "v_new": span.pack(v), "cu_seqlens_q": span.offsets}
-            scalars["max_seqlen_q"] = span.end - span.first
-        tensors["k_lengths"], tensors["block_table"] = span.lengths[0], self._tables[layer]
-        _direct.launch("append", tensors, scalars, self._page)
+            scalars = {"max_seqlen_q": span.end - span.first}
+            _direct.launch("append", tensors | self._index_tables(layer, 0), scalars, self._page)
+            return
+        k_at, v_at = k.data_ptr(), v.data_ptr()
+        key = k.dtype, k.shape, v.shape, k.stride(), v.stride(), k_at % ALIGNMENT, v_at % ALIGNMENT
+        if plan := self._plans.get(key):
+            plan.launch((k_at, v_at, *self._index_addresses[0][layer]))
+        else:
+            tensors = {"k_new": k.transpose(1, 2), "v_new": v.transpose(1, 2), **self._index_tables(layer, 0)}
+            self._plans[key] = _direct.launch("append", tensors, {}, self._page)
 
-    def can_attend(self, q: Tensor) -> bool:
-        is_taken = q.dtype in (self._dtype, torch.float32) or self.layout.is_quantized
-        return is_taken and len(q) == len(self.span.padding) and q.shape[2] <= self.span.end - self.span.first
+    def _index_tables(self, layer: int, moment: int) -> Tensors:
+        """`moment` is 0 before the append, and 1 after it."""
+        return {"k_lengths": self.span.lengths[moment], "block_table": self._table[layer]}
 
-    def attend(self, layer: int, q: Tensor, tensors: Tensors, scalars: Scalars) -> Tensor:
-        """The result is [B, S, H, D]."""
-        q = q.transpose(1, 2)
-        out = q.new_empty((*q.shape[:3], self.layout.head_dims[1]))
-        tensors = {
-            "q": q,
-            "out": out,
-            "k_lengths": self.span.lengths[1],
-            "block_table": self._tables[layer],
-            **tensors,
-        }
-        _direct.launch("forward", tensors, scalars | {"layout": "bshd"}, self._page)
+    @functools.cached_property
+    def _index_addresses(self) -> list[list[tuple[int, int]]]:
+        """Of those tables, by moment and layer."""
+        start, step = self._table.data_ptr(), self._table.stride(0) * self._table.itemsize
+        tables = range(start, start + step * self._table.shape[0], step)
+        return [list(zip(itertools.repeat(x.data_ptr()), tables)) for x in self.span.lengths]
+
+    def attend(self, layer: int, q: Tensor, sinks: Tensor | None, scalars: Scalars) -> Tensor | None:
+        """The result is [B, S, H, D], or None if the op would not take `q`."""
+        rows, heads, queries, _ = shape = q.shape
+        out = q.new_empty((rows, queries, heads, self.layout.head_dims[1]))
+        q_at, out_at = q.data_ptr(), out.data_ptr()
+        key = (q.dtype, shape, q.stride(), q_at % ALIGNMENT, out_at % ALIGNMENT, *scalars.items())
+        sinks_at = []
+        if sinks is not None:
+            key, sinks_at = (*key, sinks.shape, sinks.stride()), [sinks.data_ptr()]
+        if plan := self._plans.get(key):
+            plan.launch((q_at, out_at, *self._index_addresses[1][layer], *sinks_at))
+        elif self._takes(q):
+            tensors = {"q": q.transpose(1, 2), "out": out, **self._index_tables(layer, 1)}
+            tensors |= {} if sinks is None else {"sinks": sinks}
+            plan = _direct.launch("forward", tensors, scalars | {"layout": "bshd"}, self._page)
+            if plan.is_reusable:
+                self._plans[key] = plan
+        else:
+            return None
         count_served("forward")
         return out
+
+    def _takes(self, q: Tensor) -> bool:
+        has_type = q.dtype in (self._dtype, torch.float32) or self.layout.is_quantized
+        return has_type and len(q) == len(self.span.padding) and q.shape[2] <= self.span.end - self.span.first
 
     def _rows(self, first: int | None, layer: int, index: int) -> Tensor:
         """The rows of memory that hold a part of the columns from `first` on, or of the written tokens."""

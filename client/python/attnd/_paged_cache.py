@@ -158,7 +158,7 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[no-untyped-call]
             if batch.attends_to_pages:
                 return key_states, value_states
             return key_states.contiguous(), value_states.contiguous()
-        get: Any = PagedTensor if batch.attends_to_pages else PageAccess.gather
+        get: Any = PagedTensor.of if batch.attends_to_pages else PageAccess.gather
         return (
             get(access, self._place, 0, first, key_states.dtype),
             get(access, self._place, 1, first, value_states.dtype),

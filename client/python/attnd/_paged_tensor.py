@@ -22,16 +22,13 @@ class PagedTensor(Tensor):
 
     __torch_function__: Any = torch._C._disabled_torch_function_impl
 
-    @staticmethod
-    def __new__(cls: Any, access: PageAccess, layer: int, index: int, first: int, dtype: torch.dtype) -> Any:
+    @classmethod
+    def of(cls, access: PageAccess, layer: int, index: int, first: int, dtype: torch.dtype) -> Any:
         span, layout = access.span, access.layout
         shape = (len(span.padding), layout.heads, span.end - first, layout.head_dims[index])
         tensor: Any = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=span.device)
         tensor.place = access, layer, index, first
         return tensor
-
-    def __init__(self, *_: Any) -> None:
-        pass
 
     def build(self) -> Tensor:
         if self.built is None:
@@ -95,7 +92,7 @@ def attend(
     if not (type(k) is type(v) is PagedTensor and k.built is v.built is None and tensors.keys() <= {"sinks"}):
         return None
     access, layer, index, first = k.place
-    if index != 0 or v.place != (access, layer, 1, first) or not access.can_attend(q):
+    if index != 0 or v.place != (access, layer, 1, first):
         return None
     options = _window(mask, is_causal, q.shape[2], access.span, first)
-    return None if options is None else access.attend(layer, q, tensors, scalars | options)
+    return None if options is None else access.attend(layer, q, tensors.get("sinks"), scalars | options)

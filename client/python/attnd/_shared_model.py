@@ -98,8 +98,11 @@ class SharedModel:
         cast = str(torch.get_autocast_dtype(device)).removeprefix("torch.") if is_cast else None
         with self._lock:
             state = ModelState(model)
-            findings = self._try(model, run, form, (state.structure, form, model.device, cast), state)
-            if findings.rotary_calls:
+            key = state.structure, form, model.device, cast
+            # A model may finish setting itself up in its first call.
+            may_change = key not in self._trials
+            findings = self._try(model, run, form, key, state)
+            if findings.rotary_calls or may_change:
                 state = ModelState(model, _rotary_modules_at(model, findings, last_position))
             facts = state.structure, self._tensors.of(state.tensors), form, device, cast
         prefixes = Prefixes(

@@ -9,7 +9,7 @@ import contextlib
 import functools
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -92,12 +92,12 @@ def share_every_model() -> None:
 
 
 class _Use:
-    """A cache's part in one outermost generate(). An assistant's lasts through many of its own."""
+    """A cache's part in one generate(). An assistant's lasts through many of its own."""
 
     def __init__(self, model: Any, run: Run, cache: Any) -> None:
         self.model, self.run, self.shared, self.cache = model, run, _models[model], cache
         self.hooks = HookWatch(())
-        self.prompt_end = 0
+        self.prompt_end, self.is_computing = 0, False
 
     def _last_position(self, end: int, padding: Any) -> int:
         return end - 1 - int(padding.min())
@@ -132,11 +132,13 @@ class _Use:
     def _compute(self, batch: Batch, named: dict[str, Any], first: int, starts: _pages.Pages) -> Any:
         length, end = batch.length, first + named["input_ids"].shape[1]
         try:
+            self.is_computing = True
             batch.begin(first, end, starts)
             with self.hooks:
                 result = self.run(**named)
             length = end
         finally:
+            self.is_computing = False
             batch.finish(length)
         return result
 
@@ -220,9 +222,9 @@ class _Use:
 class Generation:
     """One call of generate(), with a prompt of `prompt_end` columns."""
 
-    def __init__(self, model: Any, prompt_end: int, outer: Generation | None) -> None:
+    def __init__(self, model: Any, prompt_end: int, assisted: Generation | None) -> None:
         self.model, self.prompt_end, self.is_in_call = model, prompt_end, False
-        self.uses: dict[int, _Use] = outer.uses if outer else {}
+        self.uses: dict[int, _Use] = assisted.uses if assisted else {}
         self._has_own_state = False
 
     def call_model(self, run: Run, named: dict[str, Any]) -> Any:
@@ -247,6 +249,35 @@ def current() -> Generation | None:
     return None if torch.compiler.is_compiling() else _generations.get(threading.get_ident())
 
 
+def is_in_paged_call() -> bool:
+    generation = current()
+    return generation is not None and any(use.is_computing for use in generation.uses.values())
+
+
+def _prompt_length(arguments: tuple[Any, ...], named: dict[str, Any]) -> int:
+    given = (*arguments[:1], named.get("inputs"), named.get("input_ids"))
+    return next((x.shape[-1] for x in given if isinstance(x, Tensor)), 0)
+
+
+@contextlib.contextmanager
+def _generating(model: Any, prompt_end: int, is_assistant: bool) -> Iterator[None]:
+    thread, outer = threading.get_ident(), current()
+    assisted = outer if is_assistant else None
+    generation = Generation(model, prompt_end, assisted)
+    try:
+        _generations[thread] = generation
+        yield
+    finally:
+        if outer:
+            _generations[thread] = outer
+        else:
+            _generations.pop(thread, None)
+    if not assisted:
+        for use in generation.uses.values():
+            use.give()
+            _pages.wait_for(use.model.device)
+
+
 def with_sharing(generate: Run) -> Run:
     """For GenerationMixin.generate."""
 
@@ -262,24 +293,8 @@ def with_sharing(generate: Run) -> Run:
             return generate(model, *arguments, **named)
 
         _attend_directly(model)
-        prompt = next(
-            (x for x in (*arguments[:1], named.get("inputs"), named.get("input_ids")) if x is not None), None
-        )
-        thread, outer = threading.get_ident(), current()
-        generation = Generation(model, prompt.shape[-1] if isinstance(prompt, Tensor) else 0, outer)
-        try:
-            _generations[thread] = generation
-            with _session.spare_daemon():
-                result = generate(model, *arguments, **named)
-        finally:
-            if outer:
-                _generations[thread] = outer
-            else:
-                _generations.pop(thread, None)
-        if not outer:
-            for use in generation.uses.values():
-                use.give()
-                _pages.wait_for(use.model.device)
-        return result
+        is_assistant = getattr(named.get("generation_config"), "is_assistant", False)
+        with _session.spare_daemon(), _generating(model, _prompt_length(arguments, named), is_assistant):
+            return generate(model, *arguments, **named)
 
     return generate_with_sharing

@@ -158,8 +158,7 @@ def attention_forward(
 
 
 def _make_mask(*arguments: Any, **request: Any) -> Tensor | None:
-    generation = _sharing.current()
-    if (generation and generation.is_in_call) or (_caching.open_caches and _caching.is_open()):
+    if _sharing.is_in_paged_call() or (_caching.open_caches and _caching.is_open()):
         return make_cached_mask(*arguments, **request)
     return make_mask(*arguments, **request)
 
