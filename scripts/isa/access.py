@@ -39,8 +39,8 @@ def load(memory: Memory, addresses: Addresses, offset: int, size: int) -> list[V
 
 def store(memory: Memory, addresses: Addresses, offset: int, size: int, values: list[Value]) -> None:
     if all(value is DATA for value in values):
-        for address in memory.words.keys() & words_at(addresses, offset, size):
-            del memory.words[address]
+        for overwritten in memory.words.keys() & words_at(addresses, offset, size):
+            del memory.words[overwritten]
         return
     for place, value in enumerate(values):
         for address, word in zip(addresses, each_lane(value), strict=False):

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 
-from .arithmetic import OPCODE, READS_DESTINATION, WORD, comparison, model_of, signed
+from .arithmetic import OPCODE, READS_DESTINATION, WORD, comparison_of, model_of, signed
 from .listing import Instruction
 from .value import (
     DATA,
@@ -54,11 +54,7 @@ def unmodelled(opcode: str, results: list[str], sources: list[Reader]) -> Calcul
 
 
 def compare(opcode: str, operands: list[str], sources: list[Reader]) -> Calculation:
-    parts = re.match(r"(s_cmpk?|v_cmpx?)_(\w+?)_([iuf])(\d+)", opcode)
-    model = parts and comparison(parts[2], parts[3], int(parts[4]))
-    test, on_data = model or (None, "class" not in opcode and "_neq_" in opcode)
-    if opcode.startswith("s_bitcmp"):
-        test = lambda a, bit: int(a >> (bit & int(opcode[-2:]) - 1) & 1 == int(opcode[len("s_bitcmp")]))  # noqa: E731
+    test, on_data = comparison_of(opcode)
 
     def outcome(a: Value, b: Value) -> Value:
         if PartlyKnown in (type(a), type(b)):
@@ -128,9 +124,9 @@ def scalar_condition(opcode: str, bits: int) -> Callable[[int, int], int] | None
         return lambda result, _: result >> 32 & 1
     if re.match(r"s_(add|sub)\w*_i32", opcode):
         return lambda result, _: int(result != signed(result, 32))
-    return (
-        (lambda result, first: int(result & WORD == first)) if re.match("s_m(in|ax)_[iu]", opcode) else None
-    )
+    if re.match("s_m(in|ax)_[iu]", opcode):
+        return lambda result, first: int(result & WORD == first)
+    return None
 
 
 def arithmetic(opcode: str, results: list[str], sources: list[Reader]) -> Calculation | None:
@@ -241,19 +237,22 @@ def alu_action(instruction: Instruction) -> Callable[[Wave], None]:
     first, *second = map(calculation_of, halves)
 
     def act(wave: Wave) -> None:
-        for names, value in first(wave) + second[0](wave) if second else first(wave):
+        results = first(wave)
+        for calculation in second:
+            results += calculation(wave)
+        for names, value in results:
             wave.write(names, value)
 
     if not all(FLOAT_ARITHMETIC.match(half.opcode) for half in halves):
         return act
     operands = [list(map(registers_in, half.arguments[0])) for half in halves]
     inputs = [[names[0] for names in sources if names] for _, *sources in operands]
-    results = {name: DATA for names, *_ in operands for name in names}
+    outputs = {name: DATA for names, *_ in operands for name in names}
 
     def act_on_floats(wave: Wave) -> None:
         """The same, but quick for most of a main loop."""
         if wave.is_whole and all(DATA in map(wave.registers.get, names) for names in inputs):
-            wave.registers.update(results)
+            wave.registers.update(outputs)
         else:
             act(wave)
 

@@ -46,10 +46,7 @@ def permute_bytes(high: int, low: int, selectors: int) -> int:
 
 def operations(kind: str, bits: int, is_scalar: bool) -> dict[str, Function]:
     """Each is given its sources as numbers of their type. A carry is the bit above the result."""
-    last, ones = max(bits, 32) - 1 if bits == 24 else bits - 1, (1 << bits) - 1
-
-    def multiply_add(a: Any, b: Any, c: Any) -> Any:
-        return a * b + c
+    last, ones = bits - 1, (1 << bits) - 1
 
     def leading(a: int) -> int:
         return bits - (~a if a < 0 else a).bit_length() if a not in (0, -1) else -1
@@ -92,8 +89,7 @@ def operations(kind: str, bits: int, is_scalar: bool) -> dict[str, Function]:
         "maxmin": lambda a, b, c: min(max(a, b), c),
         "mul mulk mul_lo": operator.mul,
         "mul_hi": lambda a, b: a * b >> 32,
-        "mad mad_co fma fmaak madak": multiply_add,
-        "fmamk madmk": multiply_add,
+        "mad mad_co fma fmaak fmamk madak madmk": lambda a, b, c: a * b + c,
         "mac fmac": lambda c, a, b: a * b + c,
         "rcp rcp_iflag s_rcp": lambda a: 1 / a if a else math.inf,
         "trunc": lambda a: math.modf(a)[1],
@@ -154,12 +150,18 @@ def model_of(opcode: str) -> Function | None:
     return (lambda *sources: function(*map(decode, sources))) if decode else function
 
 
-def comparison(name: str, kind: str, bits: int) -> tuple[Function, bool] | None:
-    """The test, and its outcome on a tensor's numbers. Those are taken to be ordinary: none is NaN, equals a
-    given number or passes a bound. So the first step alone raises a row's maximum."""
+def comparison_of(opcode: str) -> tuple[Function | None, bool]:
+    """The test, if it has a model, and its outcome on a tensor's numbers. Those are taken to be ordinary:
+    none is NaN, equals another number or passes a bound. So the first step alone raises a row's maximum."""
+    if parts := re.match(r"s_bitcmp(\d)_b(\d+)", opcode):
+        wanted, width = int(parts[1]), int(parts[2])
+        return lambda a, bit: int(a >> bit % width & 1 == wanted), False
+
+    ((name, kind, bits),) = re.findall(r"_cmp[kx]?_(\w+?)_([iuf])(\d+)", opcode)
     negated = name not in COMPARISONS
     base = name.removeprefix("n") if negated else name
-    if base not in COMPARISONS or (kind == "f" and bits != 32):
-        return None
-    test, decode = COMPARISONS[base], decoder(kind, bits) or int
-    return lambda a, b: int(test(decode(a), decode(b)) != negated), (base in ("ne", "lg", "o")) != negated
+    on_data = base in COMPARISONS and (base in ("ne", "lg", "o")) != negated
+    if base not in COMPARISONS or (kind == "f" and bits != "32"):
+        return None, on_data
+    test, decode = COMPARISONS[base], decoder(kind, int(bits)) or int
+    return lambda a, b: int(test(decode(a), decode(b)) != negated), on_data

@@ -16,6 +16,7 @@ class Tally:
 
     chip: Chip
     traces: list[Trace]
+    charges_conflicts: bool
 
     @functools.cached_property
     def counts(self) -> collections.Counter[Executed]:
@@ -44,18 +45,22 @@ class Tally:
         return sum(instruction.alu_cycles(self.chip) * count for instruction, count in self.instructions)
 
     @property
+    def least_lds_cycles(self) -> int:
+        """Of all the SIMDs that share an LDS."""
+        return sum(each.least_lds_cycles * n for each, n in self.counts.items()) * self.chip.simds_on_lds
+
+    @property
     def lds_cycles(self) -> int:
-        """Of all the SIMDs that share an LDS, conflicts included."""
-        return sum(each.lds_cycles * count for each, count in self.counts.items()) * self.chip.simds_on_lds
+        """The same with bank conflicts."""
+        return sum(each.lds_cycles * n for each, n in self.counts.items()) * self.chip.simds_on_lds
 
     @property
     def conflict_factor(self) -> float:
-        least = sum(each.least_lds_cycles * count for each, count in self.counts.items())
-        return self.lds_cycles / self.chip.simds_on_lds / least
+        return self.lds_cycles / self.least_lds_cycles
 
     @property
     def cycles(self) -> int:
-        return max(self.alu_cycles, self.lds_cycles)
+        return max(self.alu_cycles, self.lds_cycles if self.charges_conflicts else self.least_lds_cycles)
 
 
 def second_quarter(trace: Trace) -> Trace:
@@ -118,6 +123,7 @@ def estimate(chip: Chip, job: Job, plan: Plan, quick: bool = False) -> Estimate:
         waves = range(0, launch.waves, launch.waves // 2 if quick else 1)
         blocks = blocks_to_follow(job, launch)
         traces = [trace for block in blocks for trace in block_traces(launch, block, waves, plan.memory)]
-        runs.append(Run(launch, Tally(chip, traces), Tally(chip, list(map(second_quarter, traces)))))
+        loops = [second_quarter(trace) for trace in traces]
+        runs.append(Run(launch, *(Tally(chip, each, plan.charges_conflicts) for each in (traces, loops))))
     kv_bytes = sum(plan.memory.bytes_read[address >> 32] for address in plan.kv_addresses)
     return Estimate(chip, job, runs, kv_bytes / job.kv_bytes)

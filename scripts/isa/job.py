@@ -59,6 +59,7 @@ class Plan:
     launches: list[Launch]  # of the kernels that have matrix products
     memory: Memory
     kv_addresses: tuple[int, ...] = ()
+    charges_conflicts: bool = True
 
 
 def plan_of(build: Path, chip: Chip, job: Job) -> Plan:

@@ -32,8 +32,8 @@ TILINGS = {
 }
 
 
-@triton.jit  # type: ignore[untyped-decorator]
-def attention(  # type: ignore[no-untyped-def]
+@triton.jit
+def attention(
     q, k, v, out, per_score, keys, scale,
     DIM: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr, OPTION: tl.constexpr,
 ):  # fmt: skip
@@ -92,9 +92,13 @@ def plan_with(folder: Path, chip: Chip, job: Job, tiling: Tiling) -> Plan:
     addresses = [number + 1 << 32 for number in range(len(pointers))]
     arguments = struct.pack("<5Qif2Q", *addresses, job.keys, 0.125, 0, 0)  # Triton adds two pointers
     sizes = job.queries // tiling.rows, tiling.waves * chip.wave_lanes, compiled.metadata.shared
-    return Plan([Launch(kernels_in(path)[0], *sizes, arguments)], Memory())
+
+    # Its layouts may suit the chip's real banks better than the ones that are assumed here.
+    return Plan([Launch(kernels_in(path)[0], *sizes, arguments)], Memory(), charges_conflicts=False)
 
 
 def plans_of(folder: Path, chip: Chip, job: Job) -> list[Plan]:
-    """Their code objects go in `folder`."""
+    """Their code objects go in `folder`. Triton does not compile products for RDNA2."""
+    if chip.code_target == "gfx1030":
+        return []
     return [plan_with(folder, chip, job, tiling) for tiling in TILINGS[chip.wave_lanes]]

@@ -59,7 +59,7 @@ class Wave:
         """Drops the bits that do not fit."""
         for place, name in enumerate(names):
             self.set(name, word_of(value, 32 * place))
-        if "exec_lo" in names:
+        if "exec_lo" in names or "exec_hi" in names:
             self.active = lane_bits(known(self.read(self.exec), "exec"), self.lanes)
             self.is_whole = 0 not in self.active
 
