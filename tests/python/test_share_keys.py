@@ -9,6 +9,7 @@ import warnings
 import pytest
 import torch
 import transformers
+from attnd import _model_state
 from attnd._tensor_digest import TensorDigest
 from attnd.transformers import share
 from sharing import assert_same, cache_of, computed, counting, generate, question, tokens, twins
@@ -91,6 +92,13 @@ def test_patched_code_has_other_prefixes(monkeypatch):
     assert computed(*pair, question(2)) == 140
     monkeypatch.undo()
     assert computed(*pair, question(3)) == 12
+
+
+def test_another_release_of_transformers_has_other_prefixes(monkeypatch):
+    pair = used_twins()
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", "99.0")
+    monkeypatch.setattr(_model_state, "_release", _model_state._release.__wrapped__)
+    assert computed(*pair, question(1)) == 140
 
 
 def test_types_and_autocast_have_other_prefixes():
@@ -279,7 +287,7 @@ def test_rotary_scaling_that_depends_on_the_length_is_in_the_key(rope, longest, 
     generate(pair[1], question(2, 181), max_new_tokens=8)
     assert computed(*pair, answer) == 196
     assert computed(*pair, question(3)) == 12
-    assert computed(*pair, question(4, 200)) in (207, 207 - 128)
+    assert computed(*pair, question(4, 200)) == (207 if longest == 190 else 207 - 128)
     assert computed(*pair, question(5, 223)) == last_hit
 
 

@@ -73,10 +73,10 @@ def _read_code(code: CodeType) -> tuple[bytes, tuple[str, ...]]:
 def _release(module_name: str | None) -> str | None:
     """Of the library that a module is part of. None stands for the program's own code."""
     name = (module_name or "__main__").partition(".")[0]
-    members = getattr(sys.modules.get(name), "__dict__", {})
-    is_installed = name != "__main__" and (members.get("__file__") or "").startswith(_LIBRARY_FOLDERS)
+    package = sys.modules.get(name)
+    is_installed = name != "__main__" and str(getattr(package, "__file__", None)).startswith(_LIBRARY_FOLDERS)
     if is_installed or name in ("attnd", "torch", "transformers") or name in sys.stdlib_module_names:
-        return f"{name} {members.get('__version__')}"
+        return f"{name} {getattr(package, '__version__', None)}"
     return None
 
 
@@ -209,7 +209,8 @@ class ModelState:
                     self._add((name, member))
 
     def _add_function(self, function: FunctionType) -> None:
-        """A library is told by its release and by what may be patched in it. Its tables are not read."""
+        """A library is told by its release, its numbers and the code that may be patched in it. Its other
+        globals are not read, since they hold such things as a name for each process."""
         (digest, names), scope = _read_code(function.__code__), function.__globals__
         release = _release(scope.get("__name__"))
         self._words.append((digest, release))
@@ -221,7 +222,7 @@ class ModelState:
             if isinstance(value, ModuleType):
                 if not _release(value.__name__):
                     self._add(tuple(vars(value).get(member) for member in names))
-            elif not release or type(value) in _SCALARS or isinstance(value, Tensor):
+            elif not release or isinstance(value, int | float | Tensor):
                 self._add(value)
             elif isinstance(value, FunctionType) and _is_in_another_library_module(value, scope):
                 self._words.append(_read_code(value.__code__)[0])
