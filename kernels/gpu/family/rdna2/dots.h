@@ -63,3 +63,19 @@ KERNEL_INLINE tile_t dots(tile_t sum, u32x4 first, u32x4 second, u32x4 streamed)
     return sum;
 #endif
 }
+
+/* The same for eight fp32 numbers in place of each chunk, and from zero. */
+KERNEL_INLINE tile_t dots_fp32(f32x8 first, f32x8 second, f32x8 streamed)
+{
+#ifdef GPU_STANDIN
+    return model_dots(0, first, second, streamed);
+#else
+    tile_t sum = 0;
+
+    FOR_EACH (i, CHUNK)
+        __asm__(DOTS_ROUND("v_fmac_f32_dpp", "%[s]", "%[f]", "%[g]")
+                : DOTS_SUMS(sum)
+                : [f] "v"(first[i]), [g] "v"(second[i]), [s] "v"(streamed[i]));
+    return sum;
+#endif
+}

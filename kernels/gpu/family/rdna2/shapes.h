@@ -9,6 +9,7 @@ static const struct shapes rdna2_shapes = {
     .flops_per_ns = 130, /* in bf16, which is the slower */
     .stops_early = true,
     .dropout_by_head = true,
+    .no_matrix_cores = true,
 
     .forward[CLASS_48] = BLOCK(4, 16, 32, 10),
     .forward[CLASS_64] = BLOCK(4, 16, 32, 10),
@@ -21,7 +22,8 @@ static const struct shapes rdna2_shapes = {
     .forward[CLASS_512_GENERAL] = BLOCK(16, 16, 16, 55, .dim_waves = 4),
     .forward[CLASS_576_GENERAL] = BLOCK(16, 16, 16, 59, .dim_waves = 4, .no_prefetch = true),
     .forward[CLASS_FALLBACK] = BLOCK(8, 16, 16, 13, .dim_chunk = 128, .no_prefetch = true),
-    .forward[CLASS_FALLBACK_FP32] = BLOCK(4, 16, 16, 17, .dim_chunk = 64, .no_prefetch = true),
+    .forward[CLASS_64_GENERAL_FP32] = BLOCK(4, 16, 16, 16, .no_prefetch = true),
+    .forward[CLASS_FALLBACK_FP32] = BLOCK(8, 16, 32, 57, .dim_chunk = 128, .no_prefetch = true),
     .forward[CLASS_128_QUANTIZED] = BLOCK(8, 16, 16, 14, .no_prefetch = true),
     .forward[CLASS_256_QUANTIZED] = BLOCK(8, 16, 16, 29, .dim_waves = 2, .no_prefetch = true),
     .forward[CLASS_FALLBACK_QUANTIZED] = BLOCK(8, 16, 16, 14, .dim_chunk = 128, .no_prefetch = true),

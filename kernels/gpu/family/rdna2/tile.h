@@ -15,6 +15,7 @@
 #include "kernels/gpu/family/amd/tile.h"
 #include "kernels/gpu/family/rdna2/dots.h"
 
+#define TILE_MULTIPLIES_FP32
 #define TILE_DEPTH 16
 #define FRAG_CHUNKS 2
 #define FRAG_LANES TILE
@@ -77,15 +78,18 @@ KERNEL_INLINE tile_t mma_abt(tile_t scores, const struct frag_a *frag_a, const s
     return dots(scores, frag_a->chunk[0], frag_a->chunk[1], frag_b->chunk);
 }
 
+KERNEL_INLINE uint32_t other_half_read(uint32_t own)
+{
+    return __builtin_amdgcn_permlanex16(own, own, 0x76543210, 0xFEDCBA98, true, false);
+}
+
 KERNEL_INLINE struct frag_p frag_p_of(tile_t tile)
 {
     struct frag_p weights;
 
     FOR_EACH (i, 4) {
-        const uint32_t own = pack_weights(tile[2 * i], tile[2 * i + 1]);
-
-        weights.own[i] = own;
-        weights.other[i] = __builtin_amdgcn_permlanex16(own, own, 0x76543210, 0xFEDCBA98, true, false);
+        weights.own[i] = pack_weights(tile[2 * i], tile[2 * i + 1]);
+        weights.other[i] = other_half_read(weights.own[i]);
     }
     return weights;
 }
@@ -93,4 +97,37 @@ KERNEL_INLINE struct frag_p frag_p_of(tile_t tile)
 KERNEL_INLINE tile_t mma_ab(tile_t acc, const struct frag_p *weights, const struct frag_v *frag_v)
 {
     return dots(acc, weights->own, weights->other, frag_v->chunk);
+}
+
+/* The fp32 numbers that three chunks of bf16 are the parts of. */
+KERNEL_INLINE f32x8 chunks_sum(u32x4 high, u32x4 middle, u32x4 low)
+{
+    f32x8 sum;
+
+    FOR_EACH (i, CHUNK) {
+        const int shift = i % 2 * 16;
+
+        sum[i] = bf16_to_float(high[i / 2] >> shift) + bf16_to_float(middle[i / 2] >> shift) +
+                 bf16_to_float(low[i / 2] >> shift);
+    }
+    return sum;
+}
+
+KERNEL_INLINE tile_t product_abt_fp32(const struct frag_a a[3], const struct frag_b b[3])
+{
+    return dots_fp32(chunks_sum(a[0].chunk[0], a[1].chunk[0], a[2].chunk[0]),
+                     chunks_sum(a[0].chunk[1], a[1].chunk[1], a[2].chunk[1]),
+                     chunks_sum(b[0].chunk, b[1].chunk, b[2].chunk));
+}
+
+KERNEL_INLINE tile_t product_ab_fp32(tile_t weights, const struct frag_v v[3])
+{
+    f32x8 other;
+
+    FOR_EACH (e, TILE_ELEMENTS) {
+        const float own = weights[e];
+
+        other[e] = BIT_CAST(float, other_half_read(BIT_CAST(uint32_t, own)));
+    }
+    return dots_fp32(weights, other, chunks_sum(v[0].chunk, v[1].chunk, v[2].chunk));
 }
