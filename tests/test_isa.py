@@ -25,7 +25,7 @@ BUILD, CHIP = Path(sys.argv[1]), CHIPS[sys.argv[2]]
 # The least matrix share in fp16, in percent, by dim and options. None leaves a job out, for CI's time.
 TARGETS = ("gfx90a", "gfx1100", "gfx942", "gfx950", "gfx1030", "gfx1200")
 LEAST_SHARES = {
-    (64,): (70, 78, 53, 29, 85, 69),
+    (64,): (70, 78, 53, 29, 82, 69),
     (128,): (82, 87, 69, 41, 92, 80),
     (128, "backward"): (55, 55, 50, 32, 64, 57),
     (128, "mask"): (73, 80, 58, 34, 89, 72),

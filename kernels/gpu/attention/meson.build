@@ -75,9 +75,11 @@ foreach pass, built : {
       endforeach
       variant = pass + '_' + class + (fp32 ? '_fp32' : '')
       ampere = ampere_bounds.get(variant, [256, 1, (class == '128' and pass != 'queries') or class in wide_classes])
+      spills_on_rdna = (backward and class == '256_general') or (fp32 and class == '64_general')
       rematerialize = {
         'cdna2': pass == 'short',
-        'amd': (backward and class == '256_general') or (fp32 and class == '64_general'),
+        'rdna4': spills_on_rdna or variant == 'forward_128_quantized',
+        'amd': spills_on_rdna,
         'ampere': ampere[2],
       }
       flags = {}
