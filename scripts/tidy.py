@@ -18,6 +18,8 @@ from pathlib import Path
 FLAGS = ("-I", "-D", "-U", "-std=", "-m", "--target=", "-nogpulib", "-ffreestanding", "--cuda-")
 FLAGS_WITH_VALUE = ("-include", "-isystem")
 TARGET_FLAGS = ("-mcpu=", "-march=", "-mamx-tile")
+# These are built from gfx90a's source, and clang-tidy 19 does not know the second.
+REPEATED_TARGETS = ("-mcpu=gfx942", "-mcpu=gfx950")
 
 
 def flags_of(words: list[str]) -> list[str]:
@@ -38,7 +40,8 @@ def compilations(build: Path) -> dict[tuple[Path, str], list[str]]:
         if step["file"].endswith(".c") and ("-c" in words or "-S" in words):
             flags = flags_of(words)
             target = " ".join(flag for flag in flags if flag.startswith(TARGET_FLAGS))
-            found[(build / step["file"]).resolve(), target] = flags
+            if target not in REPEATED_TARGETS:
+                found[(build / step["file"]).resolve(), target] = flags
     return found
 
 

@@ -118,7 +118,8 @@ foreach name, arguments : card_runs
   )
 endforeach
 
-if standin_targets.length() > 0
+# Its made-up machines have one of these as their card.
+if standin_targets.length() > 0 and standin_targets[0] in ['gfx90a', 'gfx1100']
   attnd_on_machine = executable(
     'attnd-on-machine',
     'machine.c',
