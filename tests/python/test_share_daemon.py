@@ -65,6 +65,22 @@ def test_a_cache_goes_on_with_the_next_daemon(way):
         assert computed(model, eager, got.sequences) == 4
 
 
+@pytest.mark.parametrize("settings", [{}, SLIDING], ids=["whole", "sliding"])
+def test_a_prefix_on_disk_outlives_the_daemon(way, settings, tmp_path):
+    with own_daemon(f"--cache-dir={tmp_path}") as daemon:
+        model, eager = twins("mistral", "sdpa", **settings)
+        assert computed(model, eager, question(0)) == 140
+        daemon.stop()
+        daemon.start()
+        assert computed(model, eager, question(1)) == 12
+
+        daemon.stop()
+        for entry in tmp_path.glob("prefixes-1/*-*-*"):
+            entry.write_bytes(entry.read_bytes()[:-4] + b"1234")
+        daemon.start()
+        assert computed(model, eager, question(2)) == 140
+
+
 @pytest.mark.parametrize("implementation", ["sdpa", "attnd"])
 def test_a_full_pool_loses_neither_the_answer_nor_the_hit(way, implementation, caplog, monkeypatch):
     monkeypatch.setattr("attnd._prefixes._noted", set())
