@@ -133,8 +133,8 @@ KERNEL_INLINE void keep_apply(const struct keep *keep, float *values)
 {
     UNROLL
     for (int i = 0; i < STEP / 2; i++)
-        values[i] =
-            select_by_bit(keep->words[i / WORD_REGISTERS], i % 2 * 16 + i % WORD_REGISTERS / 2, values[i], 0);
+        values[i] = select_by_predicate(keep->words[i / WORD_REGISTERS], i % 2 * 16 + i % WORD_REGISTERS / 2,
+                                        values[i], 0);
 }
 
 KERNEL_INLINE void keep_apply_packed(const struct keep *keep, uint32_t *pairs)

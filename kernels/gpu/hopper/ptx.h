@@ -174,8 +174,8 @@ KERNEL_INLINE void tensor_prefetch(uint64_t map, const int32_t at[5])
                      "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]));
 }
 
-/* In this dim_class, the assembler moves many bits into predicates at once. `bit` is a constant. */
-KERNEL_INLINE float select_by_bit(uint32_t bits, int bit, float set, float clear)
+/* In this form, the assembler moves many bits into predicates at once. `bit` is a constant. */
+KERNEL_INLINE float select_by_predicate(uint32_t bits, int bit, float set, float clear)
 {
     float selected;
 

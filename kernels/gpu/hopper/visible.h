@@ -86,8 +86,8 @@ KERNEL_INLINE float visible_select(const struct visible *visible, int i, float v
 {
     int group = i % WORD_REGISTERS / 4;
 
-    return select_by_bit(visible->words[i / WORD_REGISTERS], group % 4 * 8 + group / 4 * 4 + i % 4, value,
-                         hidden);
+    return select_by_predicate(visible->words[i / WORD_REGISTERS], group % 4 * 8 + group / 4 * 4 + i % 4,
+                               value, hidden);
 }
 
 KERNEL_INLINE void visible_apply(const struct visible *visible, float *scores)

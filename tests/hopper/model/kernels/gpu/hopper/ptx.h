@@ -21,7 +21,7 @@
 #define tensor_map_prefetch(map) (void)(map)
 #define tensor_load chip_tensor_load
 #define tensor_prefetch(map, ...) ((void)(map), (void)(__VA_ARGS__))
-#define select_by_bit(bits, bit, set, clear) ((bits) >> (bit) & 1 ? (set) : (clear))
+#define select_by_predicate(bits, bit, set, clear) ((bits) >> (bit) & 1 ? (set) : (clear))
 
 static inline u32x4 matrices_load(uint32_t address, bool transposed)
 {
