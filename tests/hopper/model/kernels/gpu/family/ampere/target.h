@@ -12,6 +12,7 @@
 #define block_barrier() chip_named_barrier(0, 0, true)
 #define wave_read(value, lane) chip_share(value)[lane]
 #define wave_uniform(value) wave_read(value, 0)
+#define lane_pinned(value) (value)
 #define fast_exp2 __builtin_exp2f
 #define fast_log2 __builtin_log2f
 #define fast_reciprocal(x) (1 / (x))
