@@ -28,7 +28,7 @@ def report(tmp_path, monkeypatch):
             monkeypatch.setenv(name, value)
         if not with_torch:  # importing it takes seconds
             monkeypatch.setitem(parts.PARTS, "system", parts.Description("The system", 0.01, lambda _: None))
-        got = _report.main([*arguments, "-o", str(tmp_path / "report.md")])
+        got = _report.main(["--seconds=1200", *arguments, "-o", str(tmp_path / "report.md")])
         text = (tmp_path / "report.md").read_text(encoding="utf-8")
         assert got == status, text
         return dict(re.findall(r"^\| ([a-z-]+) \| ([^|]*) \|$", text, re.MULTILINE)), text

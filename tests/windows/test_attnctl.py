@@ -110,7 +110,7 @@ REPORT = """
     from attnd._report import parts
 
     parts.CASES = [case for case in parts.CASES if case.name in ("one-key", "empty-sequences")]
-    sys.exit(_report.main(sys.argv[1:]))
+    sys.exit(_report.main(["--seconds=1200", *sys.argv[1:]]))
 """
 
 
