@@ -5,15 +5,14 @@
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdio.h>
-#include <sys/mman.h>
 
 #include "base/macros.h"
 #include "os/handle.h"
 #include "tests/disk/place.h"
 #include "tests/disk/prompt.h"
 #include "tests/service/doom.h"
+#include "tests/service/witnesses.h"
 
-#define WITNESSES 2
 #define VICTIMS_AT_ONCE 3
 
 /* The short prompts have about 1,000 blocks of 4 KiB in all, and the longest does not fit the device. */
@@ -23,12 +22,6 @@
 
 static struct place place;
 static unsigned seed;
-
-static struct {
-    pid_t pids[WITNESSES];
-    atomic_uint prompts[WITNESSES], found_blocks, interruptions, refusals;
-    atomic_bool may_leave;
-} *witnesses;
 
 static attnd_status compute_any(attnd_client *client, unsigned *dice, int64_t *found, attnd_error *error)
 {
@@ -54,7 +47,7 @@ static void witness(unsigned index, bool expects_restarts)
 
         atomic_fetch_add(&witnesses->found_blocks, (unsigned)found);
         if (status == ATTND_OK)
-            atomic_fetch_add(&witnesses->prompts[index], 1);
+            atomic_fetch_add(&witnesses->verified[index], 1);
         else if (status == ATTND_QUOTA)
             atomic_fetch_add(&witnesses->refusals, 1);
         else if (expects_restarts && (status == ATTND_INTERRUPTED || status == ATTND_LOST))
@@ -64,44 +57,21 @@ static void witness(unsigned index, bool expects_restarts)
     }
 }
 
-static void witnesses_await_progress(void)
-{
-    for (unsigned i = 0; i < WITNESSES; i++) {
-        unsigned before = atomic_load(&witnesses->prompts[i]);
-
-        ASSERT_EVENTUALLY(atomic_load(&witnesses->prompts[i]) != before);
-    }
-}
-
 static void start(bool expects_restarts)
 {
     seed = doom_number("ATTND_TEST_SEED", 1);
     place_open(&place);
     place_spawn(&place, SMALL_TIERS);
-    witnesses = mmap(NULL, sizeof *witnesses, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    ck_assert_ptr_ne(witnesses, MAP_FAILED);
-    for (unsigned i = 0; i < WITNESSES; i++) {
-        pid_t pid = process_fork((uid_t)-1);
-
-        if (pid == 0) {
-            witness(i, expects_restarts);
-            _exit(EXIT_SUCCESS);
-        }
-        witnesses->pids[i] = pid;
-    }
-    witnesses_await_progress();
+    witnesses_start(witness, expects_restarts);
 }
 
 static void dismiss_witnesses(void)
 {
     ASSERT_EVENTUALLY(atomic_load(&witnesses->refusals) > 0);
-    witnesses_await_progress();
-    atomic_store(&witnesses->may_leave, true);
-    for (unsigned i = 0; i < WITNESSES; i++)
-        process_join(witnesses->pids[i]);
+
+    const unsigned verified = witnesses_finish();
     printf("%u prompts and %u found blocks were verified; %u prompts were cut short, and %u refused\n",
-           witnesses->prompts[0] + witnesses->prompts[1], witnesses->found_blocks, witnesses->interruptions,
-           witnesses->refusals);
+           verified, witnesses->found_blocks, witnesses->interruptions, witnesses->refusals);
     fflush(stdout);
     ck_assert_uint_gt(witnesses->found_blocks, 0);
 }

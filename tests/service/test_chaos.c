@@ -2,7 +2,6 @@
  * $ATTND_TEST_KILLS say how many of each, and $ATTND_TEST_SEED picks the moments. */
 #include <signal.h>
 #include <stdatomic.h>
-#include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
 
@@ -10,21 +9,14 @@
 #include "tests/service/doom.h"
 #include "tests/service/scenario.h"
 #include "tests/service/supervisor.h"
+#include "tests/service/witnesses.h"
 #include "tests/support/raw.h"
 #include "tests/support/sample.h"
 
-#define WITNESSES 2
 #define VICTIMS_AT_ONCE 4
 
 static struct supervisor supervisor;
 static unsigned seed;
-
-/* Processes that run scenarios and verify each result, in memory that they share with the test. */
-static struct {
-    pid_t pids[WITNESSES];
-    atomic_uint scenarios[WITNESSES], interruptions;
-    atomic_bool may_leave;
-} *witnesses;
 
 static bool is_excusable(attnd_status status, enum way reached)
 {
@@ -43,16 +35,7 @@ static void witness(unsigned index, bool expects_restarts)
         scenario_verify(&scenario);
         if (status != ATTND_OK && !(expects_restarts && is_excusable(status, scenario.reached)))
             ck_abort_msg("way %d: %s: %s", scenario.reached, attnd_status_name(status), error.message);
-        atomic_fetch_add(status == ATTND_OK ? &witnesses->scenarios[index] : &witnesses->interruptions, 1);
-    }
-}
-
-static void witnesses_await_progress(void)
-{
-    for (unsigned i = 0; i < WITNESSES; i++) {
-        unsigned before = atomic_load(&witnesses->scenarios[i]);
-
-        ASSERT_EVENTUALLY(atomic_load(&witnesses->scenarios[i]) != before);
+        atomic_fetch_add(status == ATTND_OK ? &witnesses->verified[index] : &witnesses->interruptions, 1);
     }
 }
 
@@ -60,28 +43,14 @@ static void start(bool expects_restarts)
 {
     seed = doom_number("ATTND_TEST_SEED", 1);
     supervisor_start(&supervisor, NULL);
-    witnesses = mmap(NULL, sizeof *witnesses, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    ck_assert_ptr_ne(witnesses, MAP_FAILED);
-    for (unsigned i = 0; i < WITNESSES; i++) {
-        pid_t pid = process_fork((uid_t)-1);
-
-        if (pid == 0) {
-            witness(i, expects_restarts);
-            _exit(EXIT_SUCCESS);
-        }
-        witnesses->pids[i] = pid;
-    }
-    witnesses_await_progress();
+    witnesses_start(witness, expects_restarts);
 }
 
 static void finish(void)
 {
-    witnesses_await_progress();
-    atomic_store(&witnesses->may_leave, true);
-    for (unsigned i = 0; i < WITNESSES; i++)
-        process_join(witnesses->pids[i]);
-    printf("%u scenarios were verified, and %u cut short\n",
-           witnesses->scenarios[0] + witnesses->scenarios[1], witnesses->interruptions);
+    const unsigned verified = witnesses_finish();
+
+    printf("%u scenarios were verified, and %u cut short\n", verified, witnesses->interruptions);
     fflush(stdout);
     supervisor_finish(&supervisor);
 }
