@@ -10,9 +10,7 @@ KERNEL_INLINE f32x8 vec8_of_view(const struct view *view, int64_t row, int32_t d
 
     if (!view_is_aligned(view) || dim + 8 > dims)
         return vec8_gather(address, view->type, view->column, dim, dims);
-    if (view->type == TYPE_FP32)
-        return vec8_load_fp32(address + (uint32_t)dim * 4);
-    return vec8_unpack(*(const GLOBAL u32x4 *)(uintptr_t)(address + (uint32_t)dim * 2), view->type);
+    return vec8_load_aligned(address, view->type, dim);
 }
 
 KERNEL_INLINE float vec8_sum(f32x8 vec8)
