@@ -1,7 +1,7 @@
 """The layers that share() puts into the cache that generate() has made, and their common batch.
 
-They take only calls that share() has seen. For any other use, they first give way to ordinary layers with the
-same contents."""
+They take only calls that share() has seen. For any other use, they are first replaced by ordinary layers
+with the same contents."""
 
 from __future__ import annotations
 
@@ -88,8 +88,8 @@ class Batch:
         for table in self.tables:
             table.select(rows, self.length - self.prompts.padding)
 
-    def give_way(self) -> None:
-        """To ordinary layers."""
+    def make_ordinary(self) -> None:
+        """Replaces its layers in the cache with ordinary ones."""
         layers = getattr(self._cache(), "layers", [])
         for index, layer in enumerate(layers):
             if type(layer) is PagedLayer and layer.batch is self:
@@ -133,8 +133,8 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[no-untyped-call]
             layer.cumulative_length = length
         return layer
 
-    def _give_way(self) -> Any:
-        self.batch.give_way()
+    def _make_ordinary(self) -> Any:
+        self.batch.make_ordinary()
         if self.successor is None:
             self.successor = self.as_ordinary()
         return self.successor
@@ -148,7 +148,7 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[no-untyped-call]
     def update(self, key_states: Tensor, value_states: Tensor, *rest: Any, **named: Any) -> Any:
         batch, span = self.batch, self.batch.span
         if span is None:
-            return self._give_way().update(key_states, value_states, *rest, **named)
+            return self._make_ordinary().update(key_states, value_states, *rest, **named)
         if self._appended is span or key_states.shape[2] != span.end - span.first:
             raise InvalidError("share: the model caches other keys than one for each token")
         self._appended, access, first = span, batch.accesses[self._number], self._first_read(span.first)
@@ -189,7 +189,7 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[no-untyped-call]
         """Whoever has the tensors may write to them."""
         if self.batch.span is not None:
             return self._contents(index)
-        layer = self._give_way()
+        layer = self._make_ordinary()
         return (layer.keys, layer.values)[index]
 
     @property
@@ -198,7 +198,7 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[no-untyped-call]
 
     @keys.setter
     def keys(self, keys: Any) -> None:
-        self._give_way().keys = keys
+        self._make_ordinary().keys = keys
 
     @property
     def values(self) -> Any:
@@ -206,20 +206,20 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[no-untyped-call]
 
     @values.setter
     def values(self, values: Any) -> None:
-        self._give_way().values = values
+        self._make_ordinary().values = values
 
     def activate_past_recording(self, **_: Any) -> None:
         self.record_past = True
 
     def reset(self) -> None:
         self.batch.length = 0
-        self._give_way()
+        self._make_ordinary()
 
     def crop(self, tokens_to_remove: int) -> None:
         """In older releases, a positive number is the length to keep."""
         count, length = int(tokens_to_remove), self.batch.length
         if self._is_first and not self.batch.crop(min(count, length) if count > 0 else length + count):
-            self._give_way().crop(tokens_to_remove)
+            self._make_ordinary().crop(tokens_to_remove)
 
     def batch_select_indices(self, indices: Any) -> None:
         if self._is_first:

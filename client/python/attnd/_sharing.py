@@ -168,7 +168,7 @@ class _Use:
         if is_computed:
             prompts.add(tokens)
             return result
-        batch.give_way()
+        batch.make_ordinary()
         return self.run(**named)
 
     def _step(self, batch: Batch, named: dict[str, Any], form: Form) -> Any:
@@ -198,7 +198,7 @@ class _Use:
         if opened:
             return self._prefill(opened[0], named, opened[1], prompt_end)
         if batch:
-            batch.give_way()
+            batch.make_ordinary()
         return self.run(**named)
 
     def give(self, length: int | None = None) -> None:
