@@ -16,8 +16,8 @@ struct engine {
     struct account total;
     struct list accounts;
     struct cache_limits cache_limits;
-    struct disk
-        *disk;        /* NULL: there is no disk tier. Set it before the first device; the engine closes it. */
+    /* NULL: there is no disk tier. Set it before the first device; the engine closes it. */
+    struct disk *disk;
     uint64_t save_ns; /* how long each worker may go on saving prefixes in engine_stop() */
     struct object_registry objects;
 

@@ -32,8 +32,8 @@ struct slab {
     struct page_pool *pool;
     struct memory *memory;
     struct charge charge, fd_charge;
-    uint64_t
-        id; /* in a mappable pool. An exported slab ends with it, so that a client can check its mapping */
+    /* Set in a mappable pool. An exported slab ends with it, so that a client can check its mapping. */
+    uint64_t id;
     os_handle fd; /* if it is exported */
     unsigned opens;
     size_t count, used;

@@ -268,7 +268,10 @@ static void block_free_copy(struct prefix_block *block)
 
 static void block_free(struct prefix_block *block)
 {
-    (block->host ? block_free_copy : block_free_pages)(block);
+    if (block->host)
+        block_free_copy(block);
+    else
+        block_free_pages(block);
     charge_repay(&block->own_bytes);
     free(block);
 }

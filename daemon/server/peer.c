@@ -287,7 +287,10 @@ void peer_close(struct peer *peer)
         call_cancel(call);
     list_for_each_safe (struct call, call, &peer->replies, link)
         call_free(call);
-    (peer_has_slabs(peer) ? peer_linger : peer_release)(peer);
+    if (peer_has_slabs(peer))
+        peer_linger(peer);
+    else
+        peer_release(peer);
     peer->first_queue = NULL;
 }
 
