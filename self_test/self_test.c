@@ -28,7 +28,8 @@ enum {
     SPLIT_KEYS = 800, /* and for the forward pass */
     FALLBACK_DIM = 131,
     SHORT_BACKWARD_DIM = 64, /* the most that it takes */
-    NARROW_DIM = 256,        /* above this, decode and the backward pass have only the fallback */
+    DECODE_DIM = 256,        /* above this, decode has only the fallback */
+    BACKWARD_DIM = 512,      /* and the backward pass above this */
 };
 
 /* What selects a variant of the attention kernels. */
@@ -135,7 +136,7 @@ static attnd_status check_passes(struct trial *trial, struct variant variant)
         add_other_options(trial, &op);
     }
     TRY(trial_check(trial, &op, 1));
-    return variant.dim <= NARROW_DIM ? check_backward(trial, &op) : ATTND_OK;
+    return variant.dim <= BACKWARD_DIM ? check_backward(trial, &op) : ATTND_OK;
 }
 
 static attnd_status check_short_sequence(struct trial *trial, struct variant variant)
@@ -188,7 +189,7 @@ static attnd_status check_8_bit_caches(struct trial *trial, struct variant varia
     begin(trial, "decode over an 8-bit cache", variant);
     ops[0] = with_8_bit_cache(trial, decode_op(trial, variant), ATTND_INT8);
     TRY(trial_check(trial, ops, 1));
-    if (variant.dim > NARROW_DIM)
+    if (variant.dim > DECODE_DIM)
         return ATTND_OK;
     ops[1] = with_8_bit_cache(trial, decode_op(trial, variant), ATTND_FP8_E4M3_FNUZ);
     return trial_check(trial, ops, 2);
@@ -204,7 +205,7 @@ static attnd_status check_class(struct trial *trial, const struct class_limits *
     TRY(check_passes(trial, variant));
     if (variant.general && variant.dim <= SHORT_BACKWARD_DIM && !limits->fp32)
         TRY(check_short_sequence(trial, variant));
-    return variant.general && variant.dim <= NARROW_DIM ? check_decode(trial, variant, 1) : ATTND_OK;
+    return variant.general && variant.dim <= DECODE_DIM ? check_decode(trial, variant, 1) : ATTND_OK;
 }
 
 /* The classes of one kind are one source, compiled for other dims. */

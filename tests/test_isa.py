@@ -39,6 +39,7 @@ LEAST_SHARES = {
     (96,): (75, 82, None, None, None, None),
     (160,): (82, 86, None, None, None, None),
     (512,): (80, 77, None, None, None, None),
+    (512, "backward"): (55, 53, None, None, None, None),
 }
 
 

@@ -14,7 +14,7 @@ struct sizes {
     int64_t batch, heads, kv_heads, queries, keys, dim, dim_v;
 };
 
-/* One of each dim class. Odd dims take the fallback, as does the backward pass above 256. */
+/* One of each dim class. Odd dims take the fallback, as does the backward pass above 512. */
 static const struct {
     attnd_dtype dtype;
     int64_t dim, dim_v;
@@ -180,11 +180,13 @@ static const attnd_tensor *sparse_mask(struct sizes n)
     return mask;
 }
 
-/* A wave looks up 2,048 columns at a time. */
+/* A wave looks up 2,048 columns at a time. At the last one's dim, the backward pass fetches later. */
 START_TEST(empty_tiles_are_skipped_over_long_rows)
 {
-    const struct sizes sizes[] = {
-        {2, 2, 1, 1, 9000, 32, 32}, {1, 1, 1, 70, 6500, 32, 32}, {1, 1, 1, 4200, 70, 32, 32}};
+    const struct sizes sizes[] = {{2, 2, 1, 1, 9000, 32, 32},
+                                  {1, 1, 1, 70, 6500, 32, 32},
+                                  {1, 1, 1, 4200, 70, 32, 32},
+                                  {1, 1, 1, 150, 400, 392, 8}};
     attnd_op op = forward_op(ATTND_BF16, sizes[_i]);
 
     op.causal = false;
@@ -358,8 +360,8 @@ int main(int argc, char **argv)
     tcase_add_loop_test(tests, each_plain_variant_is_right, 0, ARRAY_SIZE(classes));
     tcase_add_loop_test(tests, each_general_variant_is_right, 0, ARRAY_SIZE(classes));
     tcase_add_loop_test(tests, each_decode_variant_is_right, 0, ARRAY_SIZE(classes));
-    tcase_add_loop_test(tests, dropout_over_aligned_keys_is_right, 0, 4);
-    tcase_add_loop_test(tests, empty_tiles_are_skipped_over_long_rows, 0, 3);
+    tcase_add_loop_test(tests, dropout_over_aligned_keys_is_right, 0, 5);
+    tcase_add_loop_test(tests, empty_tiles_are_skipped_over_long_rows, 0, 4);
     tcase_add_loop_test(tests, an_empty_tile_is_not_read, 0, 4);
     tcase_add_loop_test(tests, a_short_chunk_over_many_keys_is_right, 0, 3);
     tcase_add_loop_test(tests, short_sequences_get_every_gradient, 0, 6);

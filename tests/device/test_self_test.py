@@ -61,7 +61,7 @@ def launches(is_direct, scope=""):
 
 
 def kind_of(module):
-    """Its name without its dims, but for whether they are beyond what the backward pass has variants for."""
+    """Its name without its dims, but for whether they are so many that waves share them out."""
     return re.sub(r"_(\d+)", lambda dim: "_wide" if int(dim[1]) > 256 else "", module)
 
 

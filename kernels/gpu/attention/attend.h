@@ -2,40 +2,24 @@
 #pragma once
 
 #include "kernels/gpu/attention/scales.h"
+#include "kernels/gpu/attention/score_parts.h"
 #include "kernels/gpu/attention/softmax.h"
 #include "kernels/gpu/attention/stream.h"
 
 struct attend_memory {
     struct stream_memory stream;
-    struct exchange_tile partial_scores[DIM_WAVES > 1 ? STREAM_PARITIES : 0][WAVES][ROW_TILES][COLUMN_TILES];
+    struct score_parts parts[STREAM_PARITIES];
 };
 
-/* The step's barrier. Waves that share out the dims each have a part of every score, and all add the parts in
- * the same order. */
+/* The step's barrier, across which waves that share out the dims add up their scores. */
 KERNEL_INLINE void scores_complete(const struct block *block, SHARED struct attend_memory *memory,
                                    struct stream *stream, struct scores *scores)
 {
-    enum {
-        ROW_WAVES = WAVES / DIM_WAVES
-    };
-    SHARED struct exchange_tile(*parts)[ROW_TILES][COLUMN_TILES] =
-        memory->partial_scores[stream_parity(stream)];
+    SHARED struct score_parts *parts = &memory->parts[stream_parity(stream)];
 
-    if (DIM_WAVES > 1) {
-        FOR_EACH_TILE (t, c)
-            exchange_tile_store(&parts[block->wave][t][c], scores->tile[t][c]);
-    }
+    score_parts_store(parts, block, scores);
     stream_barrier(stream, block);
-    if (DIM_WAVES == 2) {
-        FOR_EACH_TILE (t, c)
-            scores->tile[t][c] += exchange_tile_load(&parts[block->wave ^ ROW_WAVES][t][c]);
-    } else if (DIM_WAVES > 2) {
-        *scores = (struct scores){0};
-        FOR_EACH (share, DIM_WAVES)
-            FOR_EACH_TILE (t, c)
-                scores->tile[t][c] +=
-                    exchange_tile_load(&parts[share * ROW_WAVES + block->wave % ROW_WAVES][t][c]);
-    }
+    score_parts_add(parts, block, scores);
 }
 
 enum {

@@ -189,7 +189,7 @@ KERNEL_INLINE uint32_t wave_first_row(const struct block *block)
 /* Which share of the dims this wave takes. */
 KERNEL_INLINE uint32_t wave_dim_share(const struct block *block)
 {
-    return block->wave / (WAVES / DIM_WAVES) % DIM_WAVES;
+    return block->wave / SHARE_WAVES % DIM_WAVES;
 }
 
 /* The first dim of this wave's accumulators. */

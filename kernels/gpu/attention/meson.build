@@ -14,10 +14,10 @@ endforeach
 
 plain_classes = ['48', '64', '96', '128', '160', '192', '256']
 general_classes = ['64_general', '128_general', '256_general', 'fallback']
-wide_classes = ['384_general', '512_general', '576_general']
+wide_classes = ['384_general', '512_general']
 fp32_classes = ['64_general', '128_general', 'fallback']
 quantized_classes = ['64_quantized', '128_quantized', '256_quantized', 'fallback_quantized']
-backward_classes = plain_classes + ['32_general'] + general_classes
+backward_classes = plain_classes + ['32_general'] + general_classes + wide_classes
 
 # On NVIDIA: [threads, blocks that the registers must leave room for, whether it would spill without
 # GPU_REMATERIALIZE]. The rest have 256 threads and one block.
@@ -56,7 +56,7 @@ ampere_bounds = {
 
 # [the source, its classes in 16 bits, its classes in fp32, and in fp16 alone]
 foreach pass, built : {
-  'forward': ['forward.c', backward_classes + wide_classes + ['64_short'], fp32_classes, quantized_classes + ['576_quantized']],
+  'forward': ['forward.c', backward_classes + ['576_general', '64_short'], fp32_classes, quantized_classes + ['576_quantized']],
   'decode': ['decode.c', general_classes, ['fallback'], quantized_classes],
   'queries': ['backward.c', backward_classes, fp32_classes],
   'keys': ['backward.c', backward_classes, fp32_classes],
@@ -66,7 +66,6 @@ foreach pass, built : {
   foreach type : ['fp16', 'bf16', 'fp32']
     fp32 = type == 'fp32'
     foreach class : built[fp32 ? 2 : 1] + (type == 'fp16' ? built.get(3, []) : [])
-      backward = built[0] == 'backward.c'
       dim_class = 'CLASS_' + class.to_upper() + (fp32 ? '_FP32' : '')
       # The short kernel takes the shapes of dbias, which suit it only on CDNA.
       amd = pass == 'short' ? ['cdna2'] : []
@@ -74,8 +73,8 @@ foreach pass, built : {
         amd += shapes.contains('.@0@[@1@]'.format(pass, dim_class)) ? family : []
       endforeach
       variant = pass + '_' + class + (fp32 ? '_fp32' : '')
-      ampere = ampere_bounds.get(variant, [256, 1, (class == '128' and pass != 'queries') or class in wide_classes])
-      spills_on_rdna = (backward and class == '256_general') or (fp32 and class == '64_general')
+      ampere = ampere_bounds.get(variant, [256, 1, (class == '128' and pass != 'queries') or class in wide_classes + ['576_general']])
+      spills_on_rdna = fp32 and class == '64_general'
       rematerialize = {
         'cdna2': pass == 'short',
         'rdna4': spills_on_rdna or variant == 'forward_128_quantized',

@@ -7,9 +7,13 @@
  *     side 1           dout, or v   dP = dO V^T      dS = P * (dP - delta)
  *
  * Only side 0 deals with options. What it sends has the softcap's slope in it, and is negative if dropped. An
- * unpaired wave does the work of both sides. */
+ * unpaired wave does the work of both sides.
+ *
+ * Where one pair has no registers for all the dims, several share them out. The waves of each side first add
+ * up their parts of S or dP, and then every pair goes on as if it were alone. */
 #pragma once
 
+#include "kernels/gpu/attention/score_parts.h"
 #include "kernels/gpu/attention/scoring.h"
 #include "kernels/gpu/attention/stream.h"
 
@@ -17,12 +21,13 @@ enum {
     PAIRS = PAIRED ? WAVES / 2 : 0
 };
 
-_Static_assert(PAIRED || (!KEYS_RESIDENT && !FALLBACK && LDS_DEPTHS == 0),
+_Static_assert(PAIRED || (!KEYS_RESIDENT && !FALLBACK && LDS_DEPTHS == 0 && DIM_WAVES == 1),
                "only resident queries, all in registers, can go unpaired");
 
 struct pair_memory {
     struct stream_memory stream;
     struct exchange_tile exchange_tiles[STREAM_PARITIES][PAIRS][ROW_TILES][COLUMN_TILES];
+    struct score_parts parts;
 };
 
 struct pair {
@@ -187,6 +192,11 @@ KERNEL_INLINE void pair_step(struct pair *pair, const struct block *block, struc
     steps_look_ahead(&pair->stream.steps, block, 0);
     scoring_await(&pair->scoring);
     stream_mma_abt(&pair->stream, block, &pair->resident[0], PAIRED ? own_side(block) : 0, scores);
+    if (DIM_WAVES > 1) {
+        score_parts_store(&pair->memory->parts, block, scores);
+        shared_barrier();
+        score_parts_add(&pair->memory->parts, block, scores);
+    }
     if (wave_has_p(block))
         pair_probabilities(pair, block, &sent, scores);
 #if !FALLBACK

@@ -98,9 +98,10 @@ struct shape {
     /* The rest are 0 unless registers or latency call for them. */
     uint16_t dim_chunk; /* dims of the result that a block computes, if not all */
     uint16_t in_lds;    /* dims of the resident rows that wait in shared memory */
-    uint16_t dim_waves; /* forward and decode: waves that hold the same rows, and share out their dims */
+    uint16_t dim_waves; /* waves that hold the same rows, and share out their dims */
     uint16_t lead;      /* steps that asynchronous copies run ahead, if more than 2 */
     bool unpaired;      /* backward, with queries resident: one wave computes both S and dP of its rows */
+    bool saves_lds;     /* backward, with dim_waves: the stream has fewer LDS tiles, and more barriers */
     bool no_prefetch;   /* a step's bias and mask are loaded where they are used */
 };
 
@@ -124,10 +125,12 @@ struct shapes {
      : (pass) == PASS_KEYS    ? (shapes).keys    \
                               : (shapes).bias)[dim_class]
 
+#define SHAPE_IS_PAIRED(shape, pass) ((pass) != PASS_FORWARD && (pass) != PASS_DECODE && !(shape).unpaired)
+
 #define SHAPE_BLOCK_ROWS(shape, pass)                                                    \
-    ((shape).rows * ((pass) == PASS_FORWARD  ? (shape).waves / MAX((shape).dim_waves, 1) \
-                     : (pass) == PASS_DECODE ? 1                                         \
-                                             : (shape).waves / ((shape).unpaired ? 1 : 2)))
+    ((shape).rows * ((pass) == PASS_DECODE ? 1                                           \
+                                           : (shape).waves / MAX((shape).dim_waves, 1) / \
+                                                 (SHAPE_IS_PAIRED(shape, pass) ? 2 : 1)))
 
 /* The keys of dbias that a block owns. */
 #define DBIAS_COLUMNS 128

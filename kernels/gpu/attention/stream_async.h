@@ -3,14 +3,17 @@
  * A step has one barrier, between its products. Once past that of step n, every wave has finished the first
  * product of step n and the second of step n - 1, so their LDS tiles can be refilled. A tensor that is in the
  * first product must arrive a barrier earlier than one that is only in the second, and one that is in both
- * needs one more LDS tile. */
+ * needs one more LDS tile.
+ *
+ * A variant that saves LDS has two tiles a side even so. Its step starts with another barrier, past which the
+ * step before is finished, and refills that step's tile there. */
 #pragma once
 
 #include "kernels/gpu/attention/fetch.h"
 #include "kernels/gpu/attention/resident.h"
 
 enum {
-    RING = STEP_LEAD + BACKWARD,
+    RING = STEP_LEAD + (BACKWARD && !SAVES_LDS),
     STREAM_PARITIES = 2,
 };
 
@@ -30,7 +33,7 @@ struct stream {
 
 KERNEL_INLINE uint32_t stream_lead(const struct block *block)
 {
-    return side_in_mma_abt(own_side(block)) ? STEP_LEAD : STEP_LEAD - 1;
+    return side_in_mma_abt(own_side(block)) && !SAVES_LDS ? STEP_LEAD : STEP_LEAD - 1;
 }
 
 KERNEL_INLINE void stream_fetch_uneven(const struct stream *stream, const struct block *block,
@@ -149,19 +152,30 @@ KERNEL_INLINE const SHARED char *stream_b_tiles(const struct stream *stream, uin
     return stream->memory->lds_tile[side][stream->slot];
 }
 
-KERNEL_INLINE void stream_mma_abt(struct stream *stream, const struct block *block,
-                                  const struct resident *resident, uint32_t side, struct scores *scores)
-{
-    resident_mma_abt(block, resident, stream_b_tiles(stream, side), side, scores);
-}
-
-KERNEL_INLINE void stream_barrier(struct stream *stream, const struct block *block)
+/* Waits at a barrier for the oldest fetch, and starts another. */
+KERNEL_INLINE void stream_refill(struct stream *stream, const struct block *block)
 {
     uint32_t slot = stream->slot + stream_lead(block);
 
     COPIES_AWAIT(STEP_LEAD - 2);
     shared_barrier();
     stream_fetch(stream, block, stream_lead(block), slot < RING ? slot : slot - RING);
+}
+
+KERNEL_INLINE void stream_mma_abt(struct stream *stream, const struct block *block,
+                                  const struct resident *resident, uint32_t side, struct scores *scores)
+{
+    if (SAVES_LDS)
+        stream_refill(stream, block);
+    resident_mma_abt(block, resident, stream_b_tiles(stream, side), side, scores);
+}
+
+KERNEL_INLINE void stream_barrier(struct stream *stream, const struct block *block)
+{
+    if (SAVES_LDS)
+        shared_barrier();
+    else
+        stream_refill(stream, block);
 }
 
 KERNEL_INLINE void stream_mma_ab(const struct stream *stream, const struct block *block,

@@ -2,6 +2,10 @@
  * the waves are at the product that does not read it, so one of each is enough:
  *
  *     write B tiles | barrier | write V tiles, load the next step, mma_abt | barrier | mma_ab
+ *
+ * In a variant that saves LDS, a side's V tile takes the place of its B tile. The third barrier is pair.h's:
+ *
+ *     barrier | write B tiles | barrier | mma_abt | barrier | write V tiles, load the next | barrier | mma_ab
  */
 #pragma once
 
@@ -15,8 +19,9 @@ enum {
 };
 
 struct stream_memory {
-    char b_tile[ABT_SIDES][PLANES][B_TILE_BYTES(STEP)] __attribute__((aligned(128)));
-    char v_tile[AB_SIDES][PLANES][V_TILE_BYTES(STEP)];
+    char b_tile[ABT_SIDES][PLANES][MAX(B_TILE_BYTES(STEP), SAVES_LDS ? V_TILE_BYTES(STEP) : 0)]
+        __attribute__((aligned(128)));
+    char v_tile[SAVES_LDS ? 0 : AB_SIDES][PLANES][V_TILE_BYTES(STEP)];
     struct step_bwd_stats bwd_stats[2]; /* both products' phases read them */
 };
 
@@ -106,6 +111,13 @@ KERNEL_INLINE struct planes stream_planes(const struct stream *stream, int band,
         BIT_CAST(f32x8, __builtin_shufflevector(loaded[0], loaded[CHUNK_LOADS - 1], 0, 1, 2, 3, 4, 5, 6, 7)));
 }
 
+KERNEL_INLINE SHARED char *stream_v_tile(const struct stream *stream, uint32_t side, int plane)
+{
+    const uint32_t index = AB_SIDES == 2 ? side : 0;
+
+    return SAVES_LDS ? stream->memory->b_tile[index][plane] : stream->memory->v_tile[index][plane];
+}
+
 /* Writes the loaded rows to this side's B tiles, or else to its V tiles. */
 KERNEL_INLINE void stream_store(const struct stream *stream, const struct block *block, bool b_tiles)
 {
@@ -126,8 +138,7 @@ KERNEL_INLINE void stream_store(const struct stream *stream, const struct block 
                 if (b_tiles)
                     b_tile_store(memory->b_tile[own % ABT_SIDES][plane], row, thread_chunk(band), &patch);
                 else
-                    v_tile_store(memory->v_tile[AB_SIDES == 2 ? own : 0][plane], row, thread_chunk(band),
-                                 &patch);
+                    v_tile_store(stream_v_tile(stream, own, plane), row, thread_chunk(band), &patch);
             }
         }
     }
@@ -143,9 +154,19 @@ KERNEL_INLINE const SHARED char *stream_b_tiles(const struct stream *stream, uin
     return stream->memory->b_tile[side][0];
 }
 
+/* Makes the last use of the loaded rows, and loads the next. */
+KERNEL_INLINE void stream_refill(struct stream *stream, const struct block *block)
+{
+    if (side_in_mma_ab(own_side(block)))
+        stream_store(stream, block, false);
+    stream_fetch(stream, block, 1);
+}
+
 KERNEL_INLINE void stream_mma_abt(struct stream *stream, const struct block *block,
                                   const struct resident *resident, uint32_t side, struct scores *scores)
 {
+    if (SAVES_LDS)
+        shared_barrier();
     if (side_in_mma_abt(own_side(block)))
         stream_store(stream, block, true);
     /* Unless every thread waits for it here, RDNA4 waits before it loads the next, and so for the rows. */
@@ -155,22 +176,22 @@ KERNEL_INLINE void stream_mma_abt(struct stream *stream, const struct block *blo
         *step_bwd_stat(stream_bwd_stats(stream)) = stream->stat + bwd_stat_excess();
     shared_barrier();
 
-    if (side_in_mma_ab(own_side(block)))
-        stream_store(stream, block, false);
-    stream_fetch(stream, block, 1);
+    if (!SAVES_LDS)
+        stream_refill(stream, block);
     resident_mma_abt(block, resident, stream_b_tiles(stream, side), side, scores);
 }
 
 KERNEL_INLINE void stream_barrier(struct stream *stream, const struct block *block)
 {
-    (void)stream, (void)block;
+    if (SAVES_LDS)
+        stream_refill(stream, block);
     shared_barrier();
 }
 
 KERNEL_INLINE void stream_mma_ab(const struct stream *stream, const struct block *block,
                                  const struct scores *weights, uint32_t side, struct acc *acc)
 {
-    resident_mma_ab(block, weights, stream->memory->v_tile[AB_SIDES == 2 ? side : 0][0], side, acc);
+    resident_mma_ab(block, weights, stream_v_tile(stream, side, 0), side, acc);
 }
 
 KERNEL_INLINE void stream_advance(struct stream *stream)

@@ -26,7 +26,9 @@ enum {
     TILE_FP16 = TYPE == TYPE_FP16,
     BACKWARD = PASS != PASS_FORWARD && PASS != PASS_DECODE,
     KEYS_RESIDENT = PASS == PASS_KEYS,
-    PAIRED = BACKWARD && !SHAPE.unpaired,
+    PAIRED = SHAPE_IS_PAIRED(SHAPE, PASS),
+    SHARE_WAVES = WAVES / DIM_WAVES / (PAIRED ? 2 : 1), /* in a row, with the same share of the dims */
+    SAVES_LDS = SHAPE.saves_lds,
 
     DIM = class_limits[DIM_CLASS].dim,
     DIM_V = class_limits[DIM_CLASS].dim_v,
@@ -51,6 +53,9 @@ enum {
 #define EXCESS_LOG2 ((EXCESS - EXCESS * EXCESS / 2) * 1.44269504F)
 
 _Static_assert(THREADS <= GPU_THREADS, "meson.build must allow the shape's threads");
+
+_Static_assert(!SAVES_LDS || (PAIRED && DIM_WAVES > 1),
+               "a stream that saves LDS counts on the barrier at which pairs add up their scores");
 
 _Static_assert(!GENERAL || WAVE_COLUMNS <= 32, "the bits that mask a row's step fit one word");
 

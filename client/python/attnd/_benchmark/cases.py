@@ -66,7 +66,7 @@ GPU_CASES = [
     Case("wide", "dim-160", 2, 16, 16, 4096, 4096, 160),
     Case("wide", "deepseek", 1, 32, 32, 4096, 4096, 192, dim_v=128, causal=True),
     Case("wide", "gemma", 2, 16, 8, 4096, 4096, 256, causal=True),
-    Case("wide", "vae", 1, 1, 1, 16384, 16384, 512, trains=False),
+    Case("wide", "vae", 1, 1, 1, 16384, 16384, 512),
     Case("fp32", "float32", 8, 12, 12, 1024, 1024, 64, dtype="fp32"),
     Case("decode", "decode-1", 1, 32, 8, 1, 4096, 128, trains=False),
     Case("decode", "decode-32", 32, 32, 8, 1, 8192, 128, trains=False),

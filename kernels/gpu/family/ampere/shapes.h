@@ -53,6 +53,9 @@ static const struct shapes ampere_shapes = {
     .queries[CLASS_64_GENERAL] = BLOCK(4, 16, 32, 28, .unpaired = true),
     .queries[CLASS_128_GENERAL] = BLOCK(4, 16, 32, 52, .unpaired = true, .no_prefetch = true),
     .queries[CLASS_256_GENERAL] = BLOCK(8, 16, 16, 60, .no_prefetch = true),
+    .queries[CLASS_384_GENERAL] = BLOCK(8, 16, 16, 92, .dim_waves = 2, .no_prefetch = true),
+    .queries[CLASS_512_GENERAL] =
+        BLOCK(8, 16, 16, 84, .dim_waves = 2, .saves_lds = true, .no_prefetch = true),
     .queries[CLASS_FALLBACK] = BLOCK(8, 16, 32, 44, .dim_chunk = 128, .no_prefetch = true),
     .queries[CLASS_64_GENERAL_FP32] = BLOCK(4, 16, 32, 40, .unpaired = true, .no_prefetch = true),
     .queries[CLASS_128_GENERAL_FP32] = BLOCK(8, 16, 16, 56, .no_prefetch = true),
@@ -69,6 +72,8 @@ static const struct shapes ampere_shapes = {
     .keys[CLASS_64_GENERAL] = BLOCK(8, 16, 32, 45),
     .keys[CLASS_128_GENERAL] = BLOCK(8, 16, 32, 69),
     .keys[CLASS_256_GENERAL] = BLOCK(8, 16, 16, 60, .no_prefetch = true),
+    .keys[CLASS_384_GENERAL] = BLOCK(8, 16, 16, 92, .dim_waves = 2, .no_prefetch = true),
+    .keys[CLASS_512_GENERAL] = BLOCK(8, 16, 16, 84, .dim_waves = 2, .saves_lds = true, .no_prefetch = true),
     .keys[CLASS_FALLBACK] = BLOCK(8, 16, 32, 44, .dim_chunk = 128, .no_prefetch = true),
     .keys[CLASS_64_GENERAL_FP32] = BLOCK(4, 16, 32, 56, .no_prefetch = true),
     .keys[CLASS_128_GENERAL_FP32] = BLOCK(8, 16, 16, 56, .no_prefetch = true),
