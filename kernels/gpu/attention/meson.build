@@ -42,6 +42,7 @@ ampere_bounds = {
   'queries_32_general': [128, 4, true],
   'queries_64_general': [128, 3, true],
   'queries_128_general': [128, 2, true],
+  'queries_384_general': [256, 1, false],
   'queries_64_general_fp32': [128, 2, true],
   'short_32_general': [128, 3, true],
   'short_64_general': [128, 2, true],
@@ -52,6 +53,7 @@ ampere_bounds = {
   'keys_64': [128, 3, false],
   'keys_32_general': [128, 3, true],
   'keys_64_general': [256, 2, true],
+  'keys_384_general': [256, 1, false],
 }
 
 # [the source, its classes in 16 bits, its classes in fp32, and in fp16 alone]
