@@ -9,121 +9,45 @@
 
 #define MAX_CLIENTS 4096
 
-struct bench {
-    struct measure measure;
-    struct op_flags flags;
-    bool json;
-};
+static const char doc[] =
+    "Times an op through the daemon, on random normal data that already lies where the device computes.\v"
+    "Examples:\n"
+    "  attnctl bench --shape 4,32,8,4096,4096,128 --dtype bf16 --causal\n"
+    "  attnctl bench --shape 2,10,10,4096,4096,64 --backward --json\n"
+    "  attnctl bench --shape 1,32,8,1,4096,128 --paged --clients 12\n"
+    "  attnctl bench --shape 1,1,1,1,1,32 --ping";
 
-enum {
-    FLAG_SHAPE = FLAG_FIRST_OWN,
-    FLAG_DTYPE,
-    FLAG_BACKWARD,
-    FLAG_PAGED,
-    FLAG_CLIENTS,
-    FLAG_DURATION,
-    FLAG_SOCKET_ONLY,
-    FLAG_PING,
-    FLAG_JSON,
-};
-
-static void parse_shape(struct argp_state *state, const char *text, struct workload_shape *shape)
+static void parse_flags(int argc, char **argv, struct measure *measure, bool *json)
 {
-    int64_t sizes[6];
+    struct workload_shape *shape = &measure->shape;
+    struct op_flags options = {0};
+    const struct flag flags[] = {
+        {"shape", "B,H,HKV,SQ,SK,D", "Batch, heads, KV heads, queries, keys, head dim", FLAG_INTEGERS,
+         shape->sizes, 1, .high = INT64_MAX},
+        {"dtype", "fp16|bf16|fp32", "Default: fp16", FLAG_CHOICE, &shape->dtype, .low = ATTND_FP16},
+        {"backward", NULL, "Time the backward pass alone", FLAG_BOOL, .to = &shape->backward},
+        {"paged", NULL, "Keep K and V in the daemon's paged cache", FLAG_BOOL, .to = &shape->paged},
+        {"clients", "N", "Start N processes, each with its q and out in host memory", FLAG_U32,
+         &measure->clients, 1, MAX_CLIENTS, .is_given = &shape->host_io},
+        {"duration", "SECONDS", "How long to measure for; default: 1", FLAG_SECONDS, &measure->duration_ns,
+         0.001, .high = 86400},
+        {"socket-only", NULL, "Send each op over the socket, not as a prepared op", FLAG_BOOL,
+         .to = &measure->socket_only},
+        {"ping", NULL, "Also time an empty message to the device's worker, beside the op", FLAG_BOOL,
+         .to = &measure->ping},
+        {"json", NULL, "Print one JSON object", FLAG_BOOL, .to = json},
+        {0},
+    };
 
-    flag_integers(state, "--shape", text, 1, sizes, 6);
-    shape->batch = sizes[0];
-    shape->heads = sizes[1];
-    shape->kv_heads = sizes[2];
-    shape->queries = sizes[3];
-    shape->keys = sizes[4];
-    shape->dim = sizes[5];
-}
-
-static void check_flags(struct argp_state *state, const struct measure *measure)
-{
-    if (measure->shape.batch == 0)
-        argp_error(state, "--shape B,H,HKV,SQ,SK,D is needed");
-    if (measure->shape.paged && measure->shape.backward)
-        argp_error(state, "a KV cache has no backward pass; drop --paged or --backward");
+    flags_parse(&(struct syntax){doc, &measure->connection, flags, .op = &options}, argc, argv);
+    measure->options = options.op;
+    if (shape->batch == 0)
+        flags_refuse("--shape B,H,HKV,SQ,SK,D is needed");
+    if (shape->paged && shape->backward)
+        flags_refuse("a KV cache has no backward pass; drop --paged or --backward");
     if (measure->ping && measure->clients)
-        argp_error(state, "--ping needs an idle daemon; drop --clients");
+        flags_refuse("--ping needs an idle daemon; drop --clients");
 }
-
-static error_t parse_flag(int key, char *text, struct argp_state *state)
-{
-    struct bench *bench = state->input;
-    struct measure *measure = &bench->measure;
-
-    switch (key) {
-    case ARGP_KEY_INIT:
-        state->child_inputs[0] = &bench->flags;
-        state->child_inputs[1] = &measure->connection;
-        return 0;
-    case FLAG_SHAPE:
-        parse_shape(state, text, &measure->shape);
-        return 0;
-    case FLAG_DTYPE:
-        measure->shape.dtype = ATTND_FP16 + flag_choice(state, "--dtype", text, "fp16|bf16|fp32");
-        return 0;
-    case FLAG_BACKWARD:
-        measure->shape.backward = true;
-        return 0;
-    case FLAG_PAGED:
-        measure->shape.paged = true;
-        return 0;
-    case FLAG_CLIENTS:
-        measure->clients = (unsigned)flag_integer(state, "--clients", text, 1, MAX_CLIENTS);
-        measure->shape.host_io = true;
-        return 0;
-    case FLAG_DURATION:
-        measure->duration_ns = (uint64_t)(flag_number(state, "--duration", text, 0.001, 86400) * NS_PER_S);
-        return 0;
-    case FLAG_SOCKET_ONLY:
-        measure->socket_only = true;
-        return 0;
-    case FLAG_PING:
-        measure->ping = true;
-        return 0;
-    case FLAG_JSON:
-        bench->json = true;
-        return 0;
-    case ARGP_KEY_SUCCESS:
-        measure->options = bench->flags.op;
-        check_flags(state, measure);
-        return 0;
-    default:
-        return ARGP_ERR_UNKNOWN;
-    }
-}
-
-static const struct argp flags = {
-    .options =
-        (const struct argp_option[]){
-            {"shape", FLAG_SHAPE, "B,H,HKV,SQ,SK,D", 0, "Batch, heads, KV heads, queries, keys, head dim", 0},
-            {"dtype", FLAG_DTYPE, "fp16|bf16|fp32", 0, "Default: fp16", 0},
-            {"backward", FLAG_BACKWARD, NULL, 0, "Time the backward pass alone", 0},
-            {"paged", FLAG_PAGED, NULL, 0, "Keep K and V in the daemon's paged cache", 0},
-            {"clients", FLAG_CLIENTS, "N", 0, "Start N processes, each with its q and out in host memory", 0},
-            {"duration", FLAG_DURATION, "SECONDS", 0, "How long to measure for; default: 1", 0},
-            {"socket-only", FLAG_SOCKET_ONLY, NULL, 0, "Send each op over the socket, not as a prepared op",
-             0},
-            {"ping", FLAG_PING, NULL, 0, "Also time an empty message to the device's worker, beside the op",
-             0},
-            {"json", FLAG_JSON, NULL, 0, "Print one JSON object", 0},
-            {0},
-        },
-    .parser = parse_flag,
-    .doc =
-        "Times an op through the daemon, on random normal data that already lies where the device computes.\v"
-        "Examples:\n"
-        "  attnctl bench --shape 4,32,8,4096,4096,128 --dtype bf16 --causal\n"
-        "  attnctl bench --shape 2,10,10,4096,4096,64 --backward --json\n"
-        "  attnctl bench --shape 1,32,8,1,4096,128 --paged --clients 12\n"
-        "  attnctl bench --shape 1,1,1,1,1,32 --ping",
-    .children =
-        (const struct argp_child[]){{&op_flags, 0, "The op:", 1}, {&queue_flags, 0, "The daemon:", 2}, {0}},
-};
 
 static double figure(const json_t *figures, const char *name)
 {
@@ -166,23 +90,23 @@ static void print_figures(const struct measure *measure, const json_t *figures)
 
 static attnd_status bench_run(int argc, char **argv, attnd_error *error)
 {
-    struct bench bench = {.measure = {.shape.dtype = ATTND_FP16, .duration_ns = NS_PER_S}};
-    const struct measure *measure = &bench.measure;
+    struct measure measure = {.shape.dtype = ATTND_FP16, .duration_ns = NS_PER_S};
+    bool json = false;
 
-    argp_parse(&flags, argc, argv, 0, NULL, &bench);
+    parse_flags(argc, argv, &measure, &json);
 
     json_auto_t *figures = json_object();
     if (!figures)
         return error_no_memory(error);
-    TRY(measure->clients ? measure_together(measure, figures, error)
-                         : measure_alone(measure, figures, error));
+    TRY(measure.clients ? measure_together(&measure, figures, error)
+                        : measure_alone(&measure, figures, error));
     progress_clear();
-    add_rates(measure, figures);
-    if (bench.json) {
+    add_rates(&measure, figures);
+    if (json) {
         json_dumpf(figures, stdout, JSON_REAL_PRECISION(6));
         putchar('\n');
     } else {
-        print_figures(measure, figures);
+        print_figures(&measure, figures);
     }
     return ATTND_OK;
 }

@@ -9,47 +9,14 @@
 #include "client/attnctl/text.h"
 #include "proto/op/error.h"
 
-struct cache {
-    attnd_options connection;
-    bool drops;
-    const char *model; /* NULL: all */
-};
-
-static error_t parse_flag(int key, char *text, struct argp_state *state)
-{
-    struct cache *cache = state->input;
-    char **words = state->argv + state->next;
-    const int count = state->argc - state->next;
-
-    (void)text;
-    switch (key) {
-    case ARGP_KEY_INIT:
-        state->child_inputs[0] = &cache->connection;
-        return 0;
-    case ARGP_KEY_ARGS:
-        if (strcmp(words[0], "drop") != 0 || count > 2)
-            argp_error(state, "it takes no argument, or drop, or drop and one model");
-        cache->drops = true;
-        cache->model = count == 2 ? words[1] : NULL;
-        return 0;
-    default:
-        return ARGP_ERR_UNKNOWN;
-    }
-}
-
-static const struct argp flags = {
-    .parser = parse_flag,
-    .args_doc = "[drop [MODEL]]",
-    .doc =
-        "Shows the cached prefixes of each model: the tokens in each tier, and the share of the tokens asked "
-        "for that each tier had. drop forgets your own in every tier, the disk included, or those of the "
-        "model with that name or digest.\v"
-        "Examples:\n"
-        "  attnctl cache\n"
-        "  attnctl cache drop\n"
-        "  attnctl cache drop HuggingFaceTB/SmolLM2-135M",
-    .children = (const struct argp_child[]){{&socket_flags, 0, NULL, 0}, {0}},
-};
+static const char doc[] =
+    "Shows the cached prefixes of each model: the tokens in each tier, and the share of the tokens asked "
+    "for that each tier had. drop forgets your own in every tier, the disk included, or those of the "
+    "model with that name or digest.\v"
+    "Examples:\n"
+    "  attnctl cache\n"
+    "  attnctl cache drop\n"
+    "  attnctl cache drop HuggingFaceTB/SmolLM2-135M";
 
 static void print_disk(const json_t *disk)
 {
@@ -125,14 +92,19 @@ static attnd_status cache_run(int argc, char **argv, attnd_error *error)
 {
     CLEANUP(cleanup_client) attnd_client *client = NULL;
     json_auto_t *report = NULL;
-    struct cache cache = {0};
+    attnd_options connection = {0};
+    const int first =
+        flags_parse(&(struct syntax){doc, &connection, .arguments = "[drop [MODEL]]"}, argc, argv);
 
-    argp_parse(&flags, argc, argv, 0, NULL, &cache);
-    if (cache.drops) {
-        TRY(attnd_connect(&cache.connection, &client, error));
-        return cache.model ? drop_named(client, cache.model, error) : attnd_cache_drop(client, NULL, error);
+    if (first < argc) {
+        const char *model = argv[first + 1];
+
+        if (strcmp(argv[first], "drop") != 0 || argc - first > 2)
+            flags_refuse("it takes no argument, or drop, or drop and one model");
+        TRY(attnd_connect(&connection, &client, error));
+        return model ? drop_named(client, model, error) : attnd_cache_drop(client, NULL, error);
     }
-    TRY(report_fetch_once(&cache.connection, "status", &report, error));
+    TRY(report_fetch_once(&connection, "status", &report, error));
     print_report(report);
     return ATTND_OK;
 }

@@ -1,8 +1,6 @@
 /* A command is one of attnctl's verbs. main() parses its flags, runs it and reports its error. */
 #pragma once
 
-#include <argp.h>
-
 #include "client/attnd.h"
 
 #define EXIT_USAGE 2
@@ -16,3 +14,9 @@ struct command {
 
 extern const struct command submit_command, bench_command, status_command, top_command, cache_command,
     metrics_command, trace_command, doctor_command;
+
+/* For CLEANUP(). */
+static inline void cleanup_client(attnd_client **client)
+{
+    attnd_disconnect(*client);
+}

@@ -2,52 +2,24 @@
 #include "client/attnctl/flags.h"
 #include "proto/op/error.h"
 
-enum {
-    FLAG_HIP_LIBRARY = FLAG_FIRST_OWN,
-    FLAG_ROOT,
-};
-
-static error_t parse_flag(int key, char *text, struct argp_state *state)
-{
-    struct check *check = state->input;
-
-    switch (key) {
-    case ARGP_KEY_INIT:
-        state->child_inputs[0] = &check->connection;
-        return 0;
-    case FLAG_HIP_LIBRARY:
-        check->hip_library = text;
-        return 0;
-    case FLAG_ROOT:
-        check->root = text;
-        return 0;
-    default:
-        return ARGP_ERR_UNKNOWN;
-    }
-}
-
-static const struct argp flags = {
-    .options =
-        (const struct argp_option[]){
-            {"hip-library", FLAG_HIP_LIBRARY, "PATH", 0, "The HIP library that attnd is given", 0},
-            {"root", FLAG_ROOT, "DIR", 0, "Look at /dev and /sys under DIR, such as a container's", 0},
-            {0},
-        },
-    .parser = parse_flag,
-    .doc =
-        "Looks for the usual reasons why attnd finds no GPU or cannot be reached, and gives the remedy for "
-        "each. It changes nothing, and fails if it finds a problem.\v"
-        "Examples:\n"
-        "  attnctl doctor\n"
-        "  sudo -u attnd attnctl doctor",
-    .children = (const struct argp_child[]){{&socket_flags, 0, NULL, 0}, {0}},
-};
+static const char doc[] =
+    "Looks for the usual reasons why attnd finds no GPU or cannot be reached, and gives the remedy for "
+    "each. It changes nothing, and fails if it finds a problem.\v"
+    "Examples:\n"
+    "  attnctl doctor\n"
+    "  sudo -u attnd attnctl doctor";
 
 static attnd_status doctor_run(int argc, char **argv, attnd_error *error)
 {
     struct check check = {.root = ""};
+    const struct flag flags[] = {
+        {"hip-library", "PATH", "The HIP library that attnd is given", FLAG_STRING, .to = &check.hip_library},
+        {"root", "DIR", "Look at /dev and /sys under DIR, such as a container's", FLAG_STRING,
+         .to = &check.root},
+        {0},
+    };
 
-    argp_parse(&flags, argc, argv, 0, NULL, &check);
+    flags_parse(&(struct syntax){doc, &check.connection, .flags = flags}, argc, argv);
     check_gpus(&check);
     check_variables(&check);
     check_limits(&check);

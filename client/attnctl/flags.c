@@ -3,7 +3,8 @@
 #include <ctype.h>
 #include <errno.h>
 #include <float.h>
-#include <inttypes.h>
+#include <stdarg.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -11,83 +12,73 @@
 #include "os/clock.h"
 #include "os/system.h"
 
-enum {
-    FLAG_SOCKET = 0x100,
-    FLAG_TIMEOUT,
-    FLAG_DEVICE,
-    FLAG_PRIORITY,
-    FLAG_CAUSAL,
-    FLAG_ALIGN,
-    FLAG_Q_START,
-    FLAG_K_START,
-    FLAG_LAYOUT,
-    FLAG_WINDOW,
-    FLAG_BLOCK_Q,
-    FLAG_BLOCK_K,
-    FLAG_SCALE,
-    FLAG_SOFTCAP,
-    FLAG_DROPOUT,
-    FLAG_SEED,
-    FLAG_SEED_OFFSET,
-    FLAG_DETERMINISTIC,
-};
+static char *command_name;
 
-void flag_integers(struct argp_state *state, const char *flag, const char *text, int64_t low, int64_t *values,
-                   size_t count)
+void flags_refuse(const char *format, ...)
+{
+    va_list arguments;
+
+    fprintf(stderr, "%s: ", command_name);
+    va_start(arguments, format);
+    vfprintf(stderr, format, arguments);
+    va_end(arguments);
+    fputc('\n', stderr);
+    command_line_suggest_help(command_name);
+    exit(EXIT_USAGE);
+}
+
+static void read_integers(const struct flag *flag, const char *text, int64_t *values)
 {
     const char *at = text;
+    unsigned count = 1;
 
-    for (size_t i = 0; i < count; i++) {
+    for (const char *letter = flag->value; *letter; letter++)
+        count += *letter == ',';
+    for (unsigned i = 0; i < count; i++) {
         char *end;
 
         errno = 0;
         values[i] = strtoll(at, &end, 10);
         if (errno || end == at || *end != (i + 1 < count ? ',' : '\0')) {
             if (count == 1)
-                argp_error(state, "%s takes a whole number, not '%s'", flag, text);
-            argp_error(state, "%s takes %zu whole numbers with commas between them, not '%s'", flag, count,
-                       text);
+                flags_refuse("--%s takes a whole number, not '%s'", flag->name, text);
+            flags_refuse("--%s takes %u whole numbers with commas between them, not '%s'", flag->name, count,
+                         text);
         }
-        if (values[i] < low)
-            argp_error(state, "%s takes nothing below %" PRId64 ", but has '%s'", flag, low, text);
+        if (values[i] < flag->low)
+            flags_refuse("--%s takes nothing below %lld, but has '%s'", flag->name, (long long)flag->low,
+                         text);
+        if (values[i] > flag->high)
+            flags_refuse("--%s takes nothing above %lld, but has '%s'", flag->name, (long long)flag->high,
+                         text);
         at = end + 1;
     }
 }
 
-int64_t flag_integer(struct argp_state *state, const char *flag, const char *text, int64_t low, int64_t high)
-{
-    int64_t value;
-
-    flag_integers(state, flag, text, low, &value, 1);
-    if (value > high)
-        argp_error(state, "%s takes nothing above %" PRId64 ", but has '%s'", flag, high, text);
-    return value;
-}
-
-static uint64_t flag_unsigned(struct argp_state *state, const char *flag, const char *text)
+static uint64_t read_u64(const struct flag *flag, const char *text)
 {
     char *end;
 
     errno = 0;
     uint64_t value = strtoull(text, &end, strncmp(text, "0x", 2) == 0 ? 16 : 10);
     if (errno || !isdigit((unsigned char)*text) || *end)
-        argp_error(state, "%s takes a whole number from 0 to 2^64 - 1, not '%s'", flag, text);
+        flags_refuse("--%s takes a whole number from 0 to 2^64 - 1, not '%s'", flag->name, text);
     return value;
 }
 
-double flag_number(struct argp_state *state, const char *flag, const char *text, double low, double high)
+static double read_number(const struct flag *flag, const char *text)
 {
     char *end;
-    double value = strtod(text, &end);
+    const double value = strtod(text, &end), low = (double)flag->low, high = (double)flag->high;
 
     if (end == text || *end || !(value >= low && value <= high))
-        argp_error(state, "%s takes a number from %g to %g, not '%s'", flag, low, high, text);
+        flags_refuse("--%s takes a number from %g to %g, not '%s'", flag->name, low, high, text);
     return value;
 }
 
-unsigned flag_choice(struct argp_state *state, const char *flag, const char *text, const char *choices)
+static unsigned read_choice(const struct flag *flag, const char *text)
 {
-    const char *choice = choices;
+    const char *choice = flag->value;
 
     for (unsigned index = 0; *choice; index++) {
         size_t length = strcspn(choice, "|");
@@ -96,137 +87,126 @@ unsigned flag_choice(struct argp_state *state, const char *flag, const char *tex
             return index;
         choice += length + (choice[length] != '\0');
     }
-    argp_error(state, "%s takes %s, not '%s'", flag, choices, text);
-    return 0;
+    flags_refuse("--%s takes %s, not '%s'", flag->name, flag->value, text);
 }
 
-static error_t parse_connection(int key, char *text, struct argp_state *state)
+void flag_store(const struct flag *flag, const char *text)
 {
-    attnd_options *options = state->input;
+    int64_t integer;
 
-    switch (key) {
-    case ARGP_KEY_INIT:
-        options->size = sizeof *options;
-        timeout_attach(options);
-        return 0;
-    case FLAG_SOCKET:
-        options->socket = text;
-        return 0;
-    case FLAG_TIMEOUT:
-        timeout_set((uint64_t)(flag_number(state, "--timeout", text, 0, 1e9) * NS_PER_S));
-        return 0;
-    case FLAG_DEVICE:
-        options->device = text;
-        return 0;
-    case FLAG_PRIORITY:
-        options->priority = flag_choice(state, "--priority", text, "bulk|interactive");
-        return 0;
-    default:
-        return ARGP_ERR_UNKNOWN;
+    switch (flag->type) {
+    case FLAG_BOOL:
+        *(bool *)flag->to = true;
+        break;
+    case FLAG_STRING:
+        *(const char **)flag->to = text;
+        break;
+    case FLAG_CHOICE:
+        *(unsigned *)flag->to = (unsigned)flag->low + read_choice(flag, text);
+        break;
+    case FLAG_U32:
+        read_integers(flag, text, &integer);
+        *(uint32_t *)flag->to = (uint32_t)integer;
+        break;
+    case FLAG_U64:
+        *(uint64_t *)flag->to = read_u64(flag, text);
+        break;
+    case FLAG_INTEGERS:
+        read_integers(flag, text, flag->to);
+        break;
+    case FLAG_FLOAT:
+        *(float *)flag->to = (float)read_number(flag, text);
+        break;
+    case FLAG_DOUBLE:
+        *(double *)flag->to = read_number(flag, text);
+        break;
+    case FLAG_SECONDS:
+        *(uint64_t *)flag->to = (uint64_t)(read_number(flag, text) * NS_PER_S);
+        break;
     }
+    if (flag->is_given)
+        *flag->is_given = true;
 }
 
-static const struct argp_option connection_options[] = {
-    {"device", FLAG_DEVICE, "NAME", 0, "cpu, hip:N, cuda:N or a PCI address; default: the least loaded", 0},
-    {"priority", FLAG_PRIORITY, "bulk|interactive", 0, "Default: bulk", 0},
-    {"socket", FLAG_SOCKET, "PATH", 0, "Default: $ATTND_SOCKET, else " OS_SOCKET_DEFAULT_PLACE, 0},
-    {"timeout", FLAG_TIMEOUT, "SECONDS", 0,
-     "Give up on a daemon that is silent for this long; default: 15; 0: never", 0},
-    {0},
-};
-
-const struct argp queue_flags = {.options = connection_options, .parser = parse_connection};
-const struct argp socket_flags = {.options = connection_options + 2, .parser = parse_connection};
-
-static void parse_window(struct argp_state *state, const char *text, attnd_op *op)
+/* Returns the new end of the table. */
+static struct flag *append(struct flag *end, const struct flag *flags)
 {
-    int64_t bounds[2];
-
-    flag_integers(state, "--window", text, INT64_MIN, bounds, 2);
-    op->has_window_left = bounds[0] >= 0;
-    op->has_window_right = bounds[1] >= 0;
-    op->window_left = op->has_window_left ? bounds[0] : 0;
-    op->window_right = op->has_window_right ? bounds[1] : 0;
+    while (flags && flags->help)
+        *end++ = *flags++;
+    return end;
 }
 
-static error_t parse_op(int key, char *text, struct argp_state *state)
+static struct flag *append_op_flags(struct flag *end, struct op_flags *given, int64_t window[2],
+                                    attnd_options *connection)
 {
-    struct op_flags *flags = state->input;
-    attnd_op *op = &flags->op;
+    attnd_op *op = &given->op;
+    const struct flag flags[] = {
+        {.help = "The op:"},
+        {"causal", NULL, "A query sees no key ahead of it", FLAG_BOOL, .to = &op->causal},
+        {"align", "bottom-right|top-left",
+         "The last query is at the last key (the default), or the first at the first", FLAG_CHOICE,
+         .to = &op->align},
+        {"q-start", "N", "The first query's position, in place of --align", FLAG_INTEGERS, &op->q_start,
+         INT64_MIN, INT64_MAX, .is_given = &op->has_q_start},
+        {"k-start", "N", "The first key's position", FLAG_INTEGERS, &op->k_start, INT64_MIN, INT64_MAX,
+         .is_given = &op->has_k_start},
+        {"layout", "bshd|bhsd", "The axes of q, k, v and out; default: as a file says, else bshd",
+         FLAG_CHOICE, &op->layout, .is_given = &given->has_layout},
+        {"window", "LEFT,RIGHT", "How far behind and ahead a query sees; -1: no limit", FLAG_INTEGERS, window,
+         INT64_MIN, .high = INT64_MAX},
+        {"block-q", "N", "The queries in a block of block_mask; default: 128", FLAG_U32, &op->block_q, 1,
+         .high = UINT32_MAX},
+        {"block-k", "N", "The keys in one; default: 128", FLAG_U32, &op->block_k, 1, .high = UINT32_MAX},
+        {"scale", "X", "Default: 1 / sqrt(head dim)", FLAG_FLOAT, &op->scale, -FLT_MAX, FLT_MAX,
+         .is_given = &op->has_scale},
+        {"softcap", "X", "Scores become X * tanh(score / X)", FLAG_FLOAT, &op->softcap, .high = FLT_MAX},
+        {"dropout", "P", "The probability of dropping a score", FLAG_DOUBLE, &op->dropout, .high = 1},
+        {"seed", "N", "Dropout's Philox seed", FLAG_U64, .to = &op->seed},
+        {"seed-offset", "N", "Dropout's Philox offset", FLAG_U64, .to = &op->seed_offset},
+        {"deterministic", NULL, "The backward pass gives the same bits on every run", FLAG_BOOL,
+         .to = &op->deterministic},
+        {.help = "The daemon:"},
+        {"device", "NAME", "cpu, hip:N, cuda:N or a PCI address; default: the least loaded", FLAG_STRING,
+         .to = &connection->device},
+        {"priority", "bulk|interactive", "Default: bulk", FLAG_CHOICE, .to = &connection->priority},
+        {0},
+    };
 
-    switch (key) {
-    case ARGP_KEY_INIT:
-        op->size = sizeof *op;
-        return 0;
-    case FLAG_CAUSAL:
-        op->causal = true;
-        return 0;
-    case FLAG_ALIGN:
-        op->align = flag_choice(state, "--align", text, "bottom-right|top-left");
-        return 0;
-    case FLAG_Q_START:
-        op->q_start = flag_integer(state, "--q-start", text, INT64_MIN, INT64_MAX);
-        op->has_q_start = true;
-        return 0;
-    case FLAG_K_START:
-        op->k_start = flag_integer(state, "--k-start", text, INT64_MIN, INT64_MAX);
-        op->has_k_start = true;
-        return 0;
-    case FLAG_LAYOUT:
-        op->layout = flag_choice(state, "--layout", text, "bshd|bhsd");
-        flags->has_layout = true;
-        return 0;
-    case FLAG_WINDOW:
-        parse_window(state, text, op);
-        return 0;
-    case FLAG_BLOCK_Q:
-        op->block_q = (uint32_t)flag_integer(state, "--block-q", text, 1, UINT32_MAX);
-        return 0;
-    case FLAG_BLOCK_K:
-        op->block_k = (uint32_t)flag_integer(state, "--block-k", text, 1, UINT32_MAX);
-        return 0;
-    case FLAG_SCALE:
-        op->scale = (float)flag_number(state, "--scale", text, -FLT_MAX, FLT_MAX);
-        op->has_scale = true;
-        return 0;
-    case FLAG_SOFTCAP:
-        op->softcap = (float)flag_number(state, "--softcap", text, 0, FLT_MAX);
-        return 0;
-    case FLAG_DROPOUT:
-        op->dropout = flag_number(state, "--dropout", text, 0, 1);
-        return 0;
-    case FLAG_SEED:
-        op->seed = flag_unsigned(state, "--seed", text);
-        return 0;
-    case FLAG_SEED_OFFSET:
-        op->seed_offset = flag_unsigned(state, "--seed-offset", text);
-        return 0;
-    case FLAG_DETERMINISTIC:
-        op->deterministic = true;
-        return 0;
-    default:
-        return ARGP_ERR_UNKNOWN;
-    }
+    op->size = sizeof *op;
+    return append(end, flags);
 }
 
-static const struct argp_option op_options[] = {
-    {"causal", FLAG_CAUSAL, NULL, 0, "A query sees no key ahead of it", 0},
-    {"align", FLAG_ALIGN, "bottom-right|top-left", 0,
-     "The last query is at the last key (the default), or the first at the first", 0},
-    {"q-start", FLAG_Q_START, "N", 0, "The first query's position, in place of --align", 0},
-    {"k-start", FLAG_K_START, "N", 0, "The first key's position", 0},
-    {"layout", FLAG_LAYOUT, "bshd|bhsd", 0, "The axes of q, k, v and out; default: as a file says, else bshd",
-     0},
-    {"window", FLAG_WINDOW, "LEFT,RIGHT", 0, "How far behind and ahead a query sees; -1: no limit", 0},
-    {"block-q", FLAG_BLOCK_Q, "N", 0, "The queries in a block of block_mask; default: 128", 0},
-    {"block-k", FLAG_BLOCK_K, "N", 0, "The keys in one; default: 128", 0},
-    {"scale", FLAG_SCALE, "X", 0, "Default: 1 / sqrt(head dim)", 0},
-    {"softcap", FLAG_SOFTCAP, "X", 0, "Scores become X * tanh(score / X)", 0},
-    {"dropout", FLAG_DROPOUT, "P", 0, "The probability of dropping a score", 0},
-    {"seed", FLAG_SEED, "N", 0, "Dropout's Philox seed", 0},
-    {"seed-offset", FLAG_SEED_OFFSET, "N", 0, "Dropout's Philox offset", 0},
-    {"deterministic", FLAG_DETERMINISTIC, NULL, 0, "The backward pass gives the same bits on every run", 0},
-    {0},
-};
+static void set_window(attnd_op *op, const int64_t window[2])
+{
+    op->has_window_left = window[0] >= 0;
+    op->has_window_right = window[1] >= 0;
+    op->window_left = op->has_window_left ? window[0] : 0;
+    op->window_right = op->has_window_right ? window[1] : 0;
+}
 
-const struct argp op_flags = {.options = op_options, .parser = parse_op};
+int flags_parse(const struct syntax *syntax, int argc, char **argv)
+{
+    attnd_options *connection = syntax->connection;
+    uint64_t timeout_ns = 15 * NS_PER_S;
+    int64_t window[] = {-1, -1};
+    const struct flag connection_flags[] = {
+        {"socket", "PATH", "Default: $ATTND_SOCKET, else " OS_SOCKET_DEFAULT_PLACE, FLAG_STRING,
+         .to = &connection->socket},
+        {"timeout", "SECONDS", "Give up on a daemon that is silent for this long; default: 15; 0: never",
+         FLAG_SECONDS, &timeout_ns, .high = 1e9},
+        {0},
+    };
+    struct flag flags[FLAGS_MAX] = {0}, *end = append(flags, syntax->flags);
+
+    append(syntax->op ? append_op_flags(end, syntax->op, window, connection) : end, connection_flags);
+    command_name = argv[0];
+
+    const int first = command_line_read(syntax, flags, argc, argv);
+    if (first < argc && !syntax->arguments)
+        flags_refuse("Too many arguments");
+    if (syntax->op)
+        set_window(&syntax->op->op, window);
+    connection->size = sizeof *connection;
+    timeout_attach(connection, timeout_ns);
+    return first;
+}

@@ -1,17 +1,33 @@
-/* The flags that several commands share, as argp children, and parsers for flags' values. A bad value exits
- * with a message that names its flag. */
+/* A command's flags, as a table that says where each value goes. A mistake in them exits with EXIT_USAGE and
+ * a message that names the flag. */
 #pragma once
 
 #include "client/attnctl/command.h"
 
-/* Keys from here up are the commands' own. */
-#define FLAG_FIRST_OWN 0x200
+/* What `to` points at. */
+enum flag_type {
+    FLAG_BOOL,   /* the flag takes no value */
+    FLAG_STRING, /* const char * */
+    FLAG_CHOICE, /* an enum: `low`, plus the index of the word among those of `value`, such as "bshd|bhsd" */
+    FLAG_U32,    /* uint32_t */
+    FLAG_U64,    /* uint64_t, of any value, which may be given in hexadecimal */
+    FLAG_INTEGERS, /* an int64_t for each part of `value`, such as "LEFT,RIGHT" */
+    FLAG_FLOAT,
+    FLAG_DOUBLE,
+    FLAG_SECONDS, /* uint64_t, in nanoseconds */
+};
 
-/* --socket; its input is an attnd_options. */
-extern const struct argp socket_flags;
+struct flag {
+    const char *name; /* NULL in a heading, which has only `help` */
+    const char *value, *help;
+    enum flag_type type;
+    void *to;
+    long double low, high; /* wide enough for both an int64_t and a double */
+    bool *is_given;        /* may be NULL */
+    char letter;           /* its short form, or 0 */
+};
 
-/* --socket, --device and --priority; likewise. */
-extern const struct argp queue_flags;
+#define FLAGS_MAX 40
 
 struct op_flags {
     attnd_op op; /* the options, and no tensors */
@@ -19,20 +35,20 @@ struct op_flags {
     const char *layout_file; /* whose metadata gave the layout; NULL if --layout did */
 };
 
-/* --causal, --window and the op's other options; its input is a struct op_flags. */
-extern const struct argp op_flags;
+struct syntax {
+    const char *doc;           /* the flags are listed at its \v */
+    attnd_options *connection; /* for --socket and --timeout. It must outlive the clients that it makes. */
+    const struct flag *flags;  /* the command's own, up to one with no help; may be NULL */
+    struct op_flags *op;       /* for --causal and the op's other options, with --device and --priority */
+    const char *arguments;     /* a line for each form; NULL: it takes none */
+};
 
-/* Reads `count` integers of at least `low`, with commas between them. */
-void flag_integers(struct argp_state *state, const char *flag, const char *text, int64_t low, int64_t *values,
-                   size_t count);
-int64_t flag_integer(struct argp_state *state, const char *flag, const char *text, int64_t low, int64_t high);
-double flag_number(struct argp_state *state, const char *flag, const char *text, double low, double high);
+/* Moves the arguments that are no flags to the end of `argv`, and returns the index of the first. */
+int flags_parse(const struct syntax *syntax, int argc, char **argv);
 
-/* The index of `text` in `choices`, such as "bshd|bhsd". */
-unsigned flag_choice(struct argp_state *state, const char *flag, const char *text, const char *choices);
+_Noreturn void flags_refuse(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
-/* For CLEANUP(). */
-static inline void cleanup_client(attnd_client **client)
-{
-    attnd_disconnect(*client);
-}
+/* For flags.c and each system's command_line.c. */
+void flag_store(const struct flag *flag, const char *text);
+int command_line_read(const struct syntax *syntax, const struct flag *flags, int argc, char **argv);
+void command_line_suggest_help(char *name);

@@ -35,7 +35,6 @@ static int run_command(const struct command *command, int argc, char **argv)
 
     snprintf(name, sizeof name, "attnctl %s", command->name);
     argv[0] = name;
-    argp_err_exit_status = EXIT_USAGE;
     terminal_prepare();
 
     attnd_status status = command->run(argc, argv, &error);

@@ -1,9 +1,9 @@
 jansson = dependency('jansson')
 
-attnctl_system_sources = files(os_name / 'clients.c', os_name / 'output.c', os_name / 'terminal.c')
+attnctl_system_sources = files(os_name / 'clients.c', os_name / 'command_line.c', os_name / 'output.c', os_name / 'terminal.c')
 if is_windows
   gnu_library = declare_dependency(include_directories: 'windows/include')
-  attnctl_system_sources += files('windows/argp.c', 'windows/doctor.c', 'windows/string.c')
+  attnctl_system_sources += files('windows/doctor.c', 'windows/string.c')
   attnctl_system_dependencies = [card]
 else
   gnu_library = []

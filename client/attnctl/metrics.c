@@ -74,15 +74,12 @@ static const struct metric disk_metrics[] = {
     {NULL, "disk_failures_total", "failures", "Reads and writes that failed, damaged files included"},
 };
 
-static const struct argp flags = {
-    .doc = "Prints the daemon's counters and latency histograms in Prometheus's text format. An ordinary "
-           "user gets "
-           "only their own clients.\v"
-           "Examples:\n"
-           "  attnctl metrics\n"
-           "  attnctl metrics > attnd.new && mv attnd.new textfiles/attnd.prom",
-    .children = (const struct argp_child[]){{&socket_flags, 0, NULL, 0}, {0}},
-};
+static const char doc[] =
+    "Prints the daemon's counters and latency histograms in Prometheus's text format. An ordinary user "
+    "gets only their own clients.\v"
+    "Examples:\n"
+    "  attnctl metrics\n"
+    "  attnctl metrics > attnd.new && mv attnd.new textfiles/attnd.prom";
 
 static bool ends_with(const char *text, const char *end)
 {
@@ -179,7 +176,7 @@ static attnd_status metrics_run(int argc, char **argv, attnd_error *error)
     attnd_options connection = {0};
     json_auto_t *report = NULL;
 
-    argp_parse(&flags, argc, argv, 0, NULL, &connection);
+    flags_parse(&(struct syntax){doc, .connection = &connection}, argc, argv);
     TRY(report_fetch_once(&connection, "status", &report, error));
     print_heading("uptime_seconds", "gauge", "Time since the daemon started");
     printf("attnd_uptime_seconds %.3f\n", (double)report_count(report, "uptime_ns") / NS_PER_S);

@@ -5,7 +5,7 @@
 
 #include "base/cleanup.h"
 #include "base/macros.h"
-#include "client/attnctl/flags.h"
+#include "client/attnctl/command.h"
 #include "client/attnctl/text.h"
 #include "proto/op/error.h"
 

@@ -6,42 +6,10 @@
 #include "client/attnctl/text.h"
 #include "proto/op/error.h"
 
-struct status {
-    attnd_options connection;
-    bool json;
-};
-
-enum {
-    FLAG_JSON = FLAG_FIRST_OWN,
-};
-
-static error_t parse_flag(int key, char *text, struct argp_state *state)
-{
-    struct status *status = state->input;
-
-    (void)text;
-    switch (key) {
-    case ARGP_KEY_INIT:
-        state->child_inputs[0] = &status->connection;
-        return 0;
-    case FLAG_JSON:
-        status->json = true;
-        return 0;
-    default:
-        return ARGP_ERR_UNKNOWN;
-    }
-}
-
-static const struct argp flags = {
-    .options =
-        (const struct argp_option[]){{"json", FLAG_JSON, NULL, 0, "Print the whole report as JSON", 0}, {0}},
-    .parser = parse_flag,
-    .doc = "Shows the daemon's devices and clients.\v"
-           "Examples:\n"
-           "  attnctl status\n"
-           "  attnctl status --json | jq -r '.devices[].model'",
-    .children = (const struct argp_child[]){{&socket_flags, 0, NULL, 0}, {0}},
-};
+static const char doc[] = "Shows the daemon's devices and clients.\v"
+                          "Examples:\n"
+                          "  attnctl status\n"
+                          "  attnctl status --json | jq -r '.devices[].model'";
 
 static void print_report(const json_t *report)
 {
@@ -61,12 +29,15 @@ static void print_report(const json_t *report)
 
 static attnd_status status_run(int argc, char **argv, attnd_error *error)
 {
-    struct status status = {0};
+    attnd_options connection = {0};
     json_auto_t *report = NULL;
+    bool json = false;
+    const struct flag flags[] = {{"json", NULL, "Print the whole report as JSON", FLAG_BOOL, .to = &json},
+                                 {0}};
 
-    argp_parse(&flags, argc, argv, 0, NULL, &status);
-    TRY(report_fetch_once(&status.connection, "status", &report, error));
-    if (status.json) {
+    flags_parse(&(struct syntax){doc, &connection, .flags = flags}, argc, argv);
+    TRY(report_fetch_once(&connection, "status", &report, error));
+    if (json) {
         json_dumpf(report, stdout, JSON_INDENT(2) | JSON_ENSURE_ASCII);
         putchar('\n');
     } else {

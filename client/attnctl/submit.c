@@ -22,113 +22,59 @@ struct submit {
     struct inputs inputs[2];
 };
 
-enum {
-    FLAG_OUTPUT = 'o',
-    FLAG_CHECK = FLAG_FIRST_OWN,
-    FLAG_DRY_RUN,
-    FLAG_MERGE,
-    FLAG_SAVE_STATS,
-    FLAG_SAVE_DROPOUT_MASK,
-    FLAG_FP32_OUT,
-    FLAG_IGNORE_METADATA,
-};
+static const char doc[] =
+    "Runs attention on tensors from files. With no input it is a smoke test, on random tensors that it "
+    "checks.\v"
+    "Inputs:\n"
+    "  q k v          [B,S,H,D], or [S,H,D] or [S,D]; fp16, bf16 or fp32\n"
+    "  mask, bias     bool (true is seen) and float, broadcast to [B,H,Sq,Sk]\n"
+    "  block_mask     [B,H,Sq/128,Sk/128]: 0 hides, 1 shows, n is partial_blocks[n-2]\n"
+    "  alibi, sinks   [H] or [B,H] slopes, and [H] logits\n"
+    "  cu_seqlens_q, cu_seqlens_k   B+1 offsets; q, k, v are then [total,H,D]\n"
+    "  dout           runs the backward pass too\n"
+    "Outputs: out and lse; with dout, dq dk dv dbias dsinks.\n\n"
+    "Examples:\n"
+    "  attnctl submit\n"
+    "  attnctl submit in.safetensors -o out.safetensors --causal --check\n"
+    "  attnctl submit q=q.npy k=k.npy v=v.npy --layout=bhsd --window=1024,0\n"
+    "  attnctl submit --merge a.safetensors b.safetensors -o whole.safetensors";
 
-static bool has_extension(const char *path, const char *extension)
+static void parse_flags(int argc, char **argv, struct submit *submit)
 {
-    const char *dot = strrchr(path, '.');
+    struct plan_options *options = &submit->options;
+    const struct flag flags[] = {
+        {"output", "OUT.safetensors", "Save the results; - is standard output", FLAG_STRING,
+         &submit->output_path, .letter = 'o'},
+        {"check", NULL, "Compare the results with float64, and fail if they are wrong", FLAG_BOOL,
+         .to = &submit->check},
+        {"dry-run", NULL, "Only say whether the op would run on the device, or why not", FLAG_BOOL,
+         .to = &submit->dry_run},
+        {"merge", NULL, "Combine two saved results over disjoint keys", FLAG_BOOL, .to = &submit->merge},
+        {"save-stats", NULL, "Also save each row's maximum and sum, as stats", FLAG_BOOL,
+         .to = &options->save_stats},
+        {"save-dropout-mask", NULL, "Also save which scores were kept, as keep", FLAG_BOOL,
+         .to = &options->save_dropout_mask},
+        {"fp32-out", NULL, "Make out fp32 whatever q is", FLAG_BOOL, .to = &options->fp32_out},
+        {"ignore-metadata", NULL, "Disregard the layout and options in the files' metadata", FLAG_BOOL,
+         .to = &submit->ignore_metadata},
+        {0},
+    };
+    const char *forms = "[IN.safetensors | NAME=FILE.npy]...\n--merge A.safetensors B.safetensors";
+    const int first =
+        flags_parse(&(struct syntax){doc, &submit->connection, flags, &options->flags, forms}, argc, argv);
+    const char *extension = submit->output_path ? strrchr(submit->output_path, '.') : NULL;
 
-    return dot && strcmp(dot, extension) == 0;
+    submit->paths = argv + first;
+    submit->path_count = argc - first;
+    if (extension && (strcmp(extension, ".npy") == 0 || strcmp(extension, ".npz") == 0))
+        flags_refuse("the results are saved as safetensors; name the file so");
+    if (submit->merge && submit->path_count != 2)
+        flags_refuse("--merge takes two files");
+    if (submit->merge && options->save_dropout_mask)
+        flags_refuse("a merge has no dropout mask to save");
+    if (submit->dry_run && (submit->check || submit->output_path))
+        flags_refuse("--dry-run computes nothing to check or to save");
 }
-
-static error_t parse_flag(int key, char *text, struct argp_state *state)
-{
-    struct submit *submit = state->input;
-
-    switch (key) {
-    case ARGP_KEY_INIT:
-        state->child_inputs[0] = &submit->options.flags;
-        state->child_inputs[1] = &submit->connection;
-        return 0;
-    case FLAG_OUTPUT:
-        if (has_extension(text, ".npy") || has_extension(text, ".npz"))
-            argp_error(state, "the results are saved as safetensors; name the file so");
-        submit->output_path = text;
-        return 0;
-    case FLAG_CHECK:
-        submit->check = true;
-        return 0;
-    case FLAG_DRY_RUN:
-        submit->dry_run = true;
-        return 0;
-    case FLAG_MERGE:
-        submit->merge = true;
-        return 0;
-    case FLAG_SAVE_STATS:
-        submit->options.save_stats = true;
-        return 0;
-    case FLAG_SAVE_DROPOUT_MASK:
-        submit->options.save_dropout_mask = true;
-        return 0;
-    case FLAG_FP32_OUT:
-        submit->options.fp32_out = true;
-        return 0;
-    case FLAG_IGNORE_METADATA:
-        submit->ignore_metadata = true;
-        return 0;
-    case ARGP_KEY_ARGS:
-        submit->paths = state->argv + state->next;
-        submit->path_count = state->argc - state->next;
-        return 0;
-    case ARGP_KEY_SUCCESS:
-        if (submit->merge && submit->path_count != 2)
-            argp_error(state, "--merge takes two files");
-        if (submit->merge && submit->options.save_dropout_mask)
-            argp_error(state, "a merge has no dropout mask to save");
-        if (submit->dry_run && (submit->check || submit->output_path))
-            argp_error(state, "--dry-run computes nothing to check or to save");
-        return 0;
-    default:
-        return ARGP_ERR_UNKNOWN;
-    }
-}
-
-static const struct argp flags = {
-    .options =
-        (const struct argp_option[]){
-            {"output", FLAG_OUTPUT, "OUT.safetensors", 0, "Save the results; - is standard output", 0},
-            {"check", FLAG_CHECK, NULL, 0, "Compare the results with float64, and fail if they are wrong", 0},
-            {"dry-run", FLAG_DRY_RUN, NULL, 0, "Only say whether the op would run on the device, or why not",
-             0},
-            {"merge", FLAG_MERGE, NULL, 0, "Combine two saved results over disjoint keys", 0},
-            {"save-stats", FLAG_SAVE_STATS, NULL, 0, "Also save each row's maximum and sum, as stats", 0},
-            {"save-dropout-mask", FLAG_SAVE_DROPOUT_MASK, NULL, 0,
-             "Also save which scores were kept, as keep", 0},
-            {"fp32-out", FLAG_FP32_OUT, NULL, 0, "Make out fp32 whatever q is", 0},
-            {"ignore-metadata", FLAG_IGNORE_METADATA, NULL, 0,
-             "Disregard the layout and options in the files' metadata", 0},
-            {0},
-        },
-    .parser = parse_flag,
-    .args_doc = "[IN.safetensors | NAME=FILE.npy]...\n--merge A.safetensors B.safetensors",
-    .doc =
-        "Runs attention on tensors from files. With no input it is a smoke test, on random tensors that it "
-        "checks.\v"
-        "Inputs:\n"
-        "  q k v          [B,S,H,D], or [S,H,D] or [S,D]; fp16, bf16 or fp32\n"
-        "  mask, bias     bool (true is seen) and float, broadcast to [B,H,Sq,Sk]\n"
-        "  block_mask     [B,H,Sq/128,Sk/128]: 0 hides, 1 shows, n is partial_blocks[n-2]\n"
-        "  alibi, sinks   [H] or [B,H] slopes, and [H] logits\n"
-        "  cu_seqlens_q, cu_seqlens_k   B+1 offsets; q, k, v are then [total,H,D]\n"
-        "  dout           runs the backward pass too\n"
-        "Outputs: out and lse; with dout, dq dk dv dbias dsinks.\n\n"
-        "Examples:\n"
-        "  attnctl submit\n"
-        "  attnctl submit in.safetensors -o out.safetensors --causal --check\n"
-        "  attnctl submit q=q.npy k=k.npy v=v.npy --layout=bhsd --window=1024,0\n"
-        "  attnctl submit --merge a.safetensors b.safetensors -o whole.safetensors",
-    .children =
-        (const struct argp_child[]){{&op_flags, 0, "The op:", 1}, {&queue_flags, 0, "The daemon:", 2}, {0}},
-};
 
 /* Grouped heads, and lengths that no tile divides. */
 static attnd_status make_smoke_inputs(struct inputs *inputs, attnd_layout layout, attnd_error *error)
@@ -268,7 +214,7 @@ static attnd_status submit_run(int argc, char **argv, attnd_error *error)
     CLEANUP(submit_clear) struct submit submit = {0};
     struct submit_plan plan = {0};
 
-    argp_parse(&flags, argc, argv, 0, NULL, &submit);
+    parse_flags(argc, argv, &submit);
     TRY(make_plan(&submit, &plan, error));
     if (submit.output_path)
         TRY(output_open(&submit.output, submit.output_path, OUTPUT_BINARY, error));

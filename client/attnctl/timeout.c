@@ -10,7 +10,7 @@ static struct {
     uint64_t limit_ns, probed_ns;
     const char *activity;
     bool has_expired; /* after which cleaning up does not wait either */
-} timeout = {.limit_ns = 15 * NS_PER_S};
+} timeout;
 
 static void show_activity(void)
 {
@@ -50,15 +50,11 @@ static bool keep_waiting(void *context, uint64_t waited_ns)
     return !timeout.has_expired;
 }
 
-void timeout_attach(attnd_options *options)
+void timeout_attach(attnd_options *options, uint64_t limit_ns)
 {
+    timeout.limit_ns = limit_ns;
     options->keep_waiting = keep_waiting;
     options->context = options;
-}
-
-void timeout_set(uint64_t ns)
-{
-    timeout.limit_ns = ns;
 }
 
 void timeout_set_activity(const char *activity)

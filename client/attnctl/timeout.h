@@ -4,11 +4,9 @@
 
 #include "client/attnd.h"
 
-/* Makes the calls of clients with these options give up. `options` must outlive them. */
-void timeout_attach(attnd_options *options);
-
-/* 0: never. */
-void timeout_set(uint64_t ns);
+/* Makes the calls of clients with these options give up, or with a limit of 0 never. `options` must outlive
+ * them. */
+void timeout_attach(attnd_options *options, uint64_t limit_ns);
 
 /* While a call waits, the progress line shows this, unless it is NULL. */
 void timeout_set_activity(const char *activity);

@@ -13,59 +13,19 @@
 
 #define HOME_AND_CLEAR "\033[H\033[J"
 
-struct top {
-    attnd_options connection;
-    uint64_t interval_ns;
-    int64_t frames; /* 0: until interrupted */
-};
-
 /* One item of a report's list, and the same item an interval earlier, if it was there. */
 struct change {
     const json_t *now, *before;
     double seconds;
 };
 
-enum {
-    FLAG_INTERVAL = FLAG_FIRST_OWN,
-    FLAG_COUNT,
-};
-
-static error_t parse_flag(int key, char *text, struct argp_state *state)
-{
-    struct top *top = state->input;
-
-    switch (key) {
-    case ARGP_KEY_INIT:
-        state->child_inputs[0] = &top->connection;
-        return 0;
-    case FLAG_INTERVAL:
-        top->interval_ns = (uint64_t)(flag_number(state, "--interval", text, 0.01, 3600) * NS_PER_S);
-        return 0;
-    case FLAG_COUNT:
-        top->frames = flag_integer(state, "--count", text, 0, INT64_MAX);
-        return 0;
-    default:
-        return ARGP_ERR_UNKNOWN;
-    }
-}
-
-static const struct argp flags = {
-    .options =
-        (const struct argp_option[]){
-            {"interval", FLAG_INTERVAL, "SECONDS", 0, "Between frames; default: 1", 0},
-            {"count", FLAG_COUNT, "N", 0, "Stop after N frames; default: 0, no end, on a terminal, else 1",
-             0},
-            {0},
-        },
-    .parser = parse_flag,
-    .doc = "Shows, live, each client's share of the devices, its requests, their mean latency and its "
-           "memory, and each model's cached tokens and hit rates. An "
-           "ordinary user sees only their own. Ctrl-C ends it.\v"
-           "Examples:\n"
-           "  attnctl top\n"
-           "  attnctl top --interval 10 --count 6 > minute.txt",
-    .children = (const struct argp_child[]){{&socket_flags, 0, NULL, 0}, {0}},
-};
+static const char doc[] =
+    "Shows, live, each client's share of the devices, its requests, their mean latency and its "
+    "memory, and each model's cached tokens and hit rates. An "
+    "ordinary user sees only their own. Ctrl-C ends it.\v"
+    "Examples:\n"
+    "  attnctl top\n"
+    "  attnctl top --interval 10 --count 6 > minute.txt";
 
 static struct change change_of(const json_t *item, const json_t *now, const json_t *before, const char *list,
                                const char *key)
@@ -161,17 +121,25 @@ static attnd_status print_frame(const json_t *now, const json_t *before, attnd_e
 
 static attnd_status top_run(int argc, char **argv, attnd_error *error)
 {
-    struct top top = {.interval_ns = NS_PER_S, .frames = !terminal_is_behind(stdout)};
+    attnd_options connection = {0};
     CLEANUP(cleanup_client) attnd_client *client = NULL;
     json_auto_t *now = NULL;
+    uint64_t interval_ns = NS_PER_S;
+    int64_t frames = !terminal_is_behind(stdout);
+    const struct flag flags[] = {
+        {"interval", "SECONDS", "Between frames; default: 1", FLAG_SECONDS, &interval_ns, 0.01, .high = 3600},
+        {"count", "N", "Stop after N frames; default: 0, no end, on a terminal, else 1", FLAG_INTEGERS,
+         &frames, .high = INT64_MAX},
+        {0},
+    };
 
-    argp_parse(&flags, argc, argv, 0, NULL, &top);
-    TRY(report_connect(&top.connection, &client, error));
+    flags_parse(&(struct syntax){doc, &connection, .flags = flags}, argc, argv);
+    TRY(report_connect(&connection, &client, error));
     TRY(report_fetch(client, "status", &now, error));
-    for (int64_t frame = 0; top.frames == 0 || frame < top.frames; frame++) {
+    for (int64_t frame = 0; frames == 0 || frame < frames; frame++) {
         json_auto_t *before = TAKE(now);
 
-        thread_sleep(top.interval_ns);
+        thread_sleep(interval_ns);
         TRY(report_fetch(client, "status", &now, error));
 
         /* A daemon that has restarted counts from zero. */

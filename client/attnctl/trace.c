@@ -16,11 +16,6 @@
 #include "os/clock.h"
 #include "proto/op/error.h"
 
-struct trace {
-    attnd_options connection;
-    const char *output;
-};
-
 struct timeline {
     json_t *events;
     json_t *processes; /* by title: {pid, tracks: when each is free} */
@@ -31,37 +26,11 @@ struct track {
     json_int_t pid, tid;
 };
 
-enum {
-    FLAG_OUTPUT = 'o',
-};
-
-static error_t parse_flag(int key, char *text, struct argp_state *state)
-{
-    struct trace *trace = state->input;
-
-    switch (key) {
-    case ARGP_KEY_INIT:
-        state->child_inputs[0] = &trace->connection;
-        return 0;
-    case FLAG_OUTPUT:
-        trace->output = text;
-        return 0;
-    default:
-        return ARGP_ERR_UNKNOWN;
-    }
-}
-
-static const struct argp flags = {
-    .options =
-        (const struct argp_option[]){{"output", FLAG_OUTPUT, "FILE", 0, "Default: standard output", 0}, {0}},
-    .parser = parse_flag,
-    .doc = "Writes a timeline of the last ops on each device, as JSON that Perfetto opens. The daemon always "
-           "keeps "
-           "them, so run this just after what you want to see.\v"
-           "Examples:\n"
-           "  attnctl trace -o trace.json",
-    .children = (const struct argp_child[]){{&socket_flags, 0, NULL, 0}, {0}},
-};
+static const char doc[] =
+    "Writes a timeline of the last ops on each device, as JSON that Perfetto opens. The daemon always "
+    "keeps them, so run this just after what you want to see.\v"
+    "Examples:\n"
+    "  attnctl trace -o trace.json";
 
 /* Takes `event`. */
 static void timeline_add(struct timeline *timeline, json_t *event)
@@ -221,13 +190,16 @@ static attnd_status write_timeline(FILE *stream, const void *report, attnd_error
 
 static attnd_status trace_run(int argc, char **argv, attnd_error *error)
 {
-    struct trace trace = {.output = "-"};
     CLEANUP(output_close) struct output output = {0};
+    attnd_options connection = {0};
     json_auto_t *report = NULL;
+    const char *path = "-";
+    const struct flag flags[] = {
+        {"output", "FILE", "Default: standard output", FLAG_STRING, &path, .letter = 'o'}, {0}};
 
-    argp_parse(&flags, argc, argv, 0, NULL, &trace);
-    TRY(output_open(&output, trace.output, OUTPUT_TEXT, error));
-    TRY(report_fetch_once(&trace.connection, "trace", &report, error));
+    flags_parse(&(struct syntax){doc, &connection, .flags = flags}, argc, argv);
+    TRY(output_open(&output, path, OUTPUT_TEXT, error));
+    TRY(report_fetch_once(&connection, "trace", &report, error));
     return output_write(&output, write_timeline, report, error);
 }
 

@@ -6,7 +6,12 @@
 #define WORKLOAD_MAX_TENSORS 10
 
 struct workload_shape {
-    int64_t batch, heads, kv_heads, queries, keys, dim;
+    union {
+        struct {
+            int64_t batch, heads, kv_heads, queries, keys, dim;
+        };
+        int64_t sizes[6];
+    };
     attnd_dtype dtype;
     bool backward;
     bool paged;   /* K and V are the daemon's sequences */

@@ -6,8 +6,8 @@
 
 #include "base/cleanup.h"
 #include "base/macros.h"
+#include "client/attnctl/command.h"
 #include "client/attnctl/doctor/check.h"
-#include "client/attnctl/flags.h"
 
 void check_variables(struct check *check)
 {
