@@ -10,106 +10,74 @@
 
 static attnd_status buffer_restore(struct proxy *proxy, attnd_error *error)
 {
-    const struct buffer *buffer = CONTAINER_OF(proxy, struct buffer, proxy);
-    struct arguments arguments = {0};
-    struct results results;
+    const struct buffer *buffer = proxy->object;
 
     if (buffer->wire.kind != BUFFER_HOST)
         return ATTND_OK;
-    return proxy_recreate(proxy, &(struct outgoing){VERB_BUFFER_SHARE, &arguments, .memory = &buffer->shm},
-                          &results, error);
+    return proxy_recreate(proxy, &(struct outgoing){VERB_BUFFER_SHARE, .memory = &buffer->shm}, NULL, error);
 }
 
-static void buffer_destroy(struct proxy *proxy)
+static void buffer_release(void *object)
 {
-    struct buffer *buffer = CONTAINER_OF(proxy, struct buffer, proxy);
+    struct buffer *buffer = object;
 
     if (buffer->wire.data)
         shm_unmap(buffer->wire.data, buffer->wire.bytes);
     os_close(&buffer->shm);
-    free(buffer);
 }
 
-static const struct proxy_type buffer_type = {buffer_restore, buffer_destroy};
-
-static void buffer_cleanup(struct buffer **buffer)
+/* A host buffer takes the outgoing memory, whatever the result, and maps it. */
+static attnd_status buffer_create(attnd_client *client, enum buffer_kind kind, uint64_t bytes,
+                                  struct outgoing *outgoing, attnd_buffer **buffer, attnd_error *error)
 {
-    if (*buffer)
-        buffer_destroy(&(*buffer)->proxy);
-}
-
-static struct buffer *buffer_new(enum buffer_kind kind, uint64_t bytes)
-{
-    struct buffer *buffer = malloc(sizeof *buffer);
-
-    if (buffer)
-        *buffer = (struct buffer){
-            .wire = {.bytes = bytes, .kind = kind},
-            .proxy = {.type = &buffer_type, .id = &buffer->wire.id},
-            .shm = OS_NO_HANDLE,
-        };
-    return buffer;
-}
-
-/* On success the buffer passes from `made` to `buffer`. */
-static attnd_status buffer_create(attnd_client *client, struct buffer **made, const struct outgoing *outgoing,
-                                  attnd_buffer **buffer, attnd_error *error)
-{
-    struct results results;
-
-    if (!*made)
-        return error_no_memory(error);
-    TRY(client_enter(client, error));
-    TRY(client_leave(client, proxy_create(client, &(*made)->proxy, outgoing, &results, error)));
-    *buffer = &TAKE(*made)->wire;
-    return ATTND_OK;
-}
-
-/* Takes `shm`. */
-static attnd_status buffer_share(attnd_client *client, os_handle *shm, uint64_t bytes, attnd_buffer **buffer,
-                                 attnd_error *error)
-{
-    CLEANUP(buffer_cleanup) struct buffer *made = buffer_new(BUFFER_HOST, bytes);
-    struct arguments arguments = {0};
+    AUTO_CLOSE os_handle shm = kind == BUFFER_HOST ? *outgoing->memory : OS_NO_HANDLE;
+    AUTO_FREE struct buffer *made = malloc(sizeof *made);
 
     if (!made)
         return error_no_memory(error);
-    made->shm = os_take(shm);
-    TRY(shm_map(made->shm, bytes, &made->wire.data, error));
-    return buffer_create(client, &made,
-                         &(struct outgoing){VERB_BUFFER_SHARE, &arguments, .memory = &made->shm}, buffer,
-                         error);
+    *made = (struct buffer){
+        .wire = {.bytes = bytes, .kind = kind},
+        .proxy = {made, &made->wire.id, buffer_restore, .release = buffer_release},
+    };
+    if (kind == BUFFER_HOST)
+        TRY(shm_map(shm, bytes, &made->wire.data, error));
+    made->shm = os_take(&shm);
+
+    const attnd_status status = proxy_create(client, &made->proxy, outgoing, NULL, NULL, error);
+    if (status == ATTND_OK)
+        *buffer = &TAKE(made)->wire;
+    else
+        buffer_release(made);
+    return status;
 }
 
 attnd_status attnd_buffer_new(attnd_client *client, uint64_t bytes, attnd_buffer **buffer, attnd_error *error)
 {
-    AUTO_CLOSE os_handle shm = OS_NO_HANDLE;
+    os_handle shm;
 
     TRY(shm_new(bytes, &shm, error));
-    return buffer_share(client, &shm, bytes, buffer, error);
+    return buffer_create(client, BUFFER_HOST, bytes, &(struct outgoing){VERB_BUFFER_SHARE, .memory = &shm},
+                         buffer, error);
 }
 
 attnd_status attnd_buffer_from_memfd(attnd_client *client, int fd, attnd_buffer **buffer, attnd_error *error)
 {
-    AUTO_CLOSE os_handle own = OS_NO_HANDLE;
-    os_handle given;
+    os_handle given, own;
     uint64_t bytes;
 
     TRY(os_handle_of_fd(fd, &given, error));
     TRY(shm_check(given, &bytes, error));
     TRY(os_duplicate(given, &own, error));
-    return buffer_share(client, &own, bytes, buffer, error);
+    return buffer_create(client, BUFFER_HOST, bytes, &(struct outgoing){VERB_BUFFER_SHARE, .memory = &own},
+                         buffer, error);
 }
 
 attnd_status attnd_buffer_new_device(attnd_client *client, attnd_queue *queue, uint64_t bytes,
                                      attnd_buffer **buffer, attnd_error *error)
 {
-    CLEANUP(buffer_cleanup) struct buffer *made = buffer_new(BUFFER_DEVICE, bytes);
-    struct arguments arguments = {.bytes = bytes};
+    struct outgoing outgoing = {VERB_BUFFER_NEW, {.bytes = bytes}, .queue = queue_proxy(queue)};
 
-    return buffer_create(client, &made,
-                         &(struct outgoing){VERB_BUFFER_NEW, &arguments, .queue = queue_proxy(queue)}, buffer,
-                         error);
+    return buffer_create(client, BUFFER_DEVICE, bytes, &outgoing, buffer, error);
 }
 
 attnd_status attnd_buffer_import(attnd_client *client, const attnd_import *import, attnd_buffer **buffer,
@@ -129,9 +97,8 @@ attnd_status attnd_buffer_import(attnd_client *client, const attnd_import *impor
     else
         TRY(os_handle_of_fd(own.fd, &memory, error));
 
-    CLEANUP(buffer_cleanup) struct buffer *made = buffer_new(BUFFER_IMPORTED, own.bytes);
-    struct outgoing outgoing = {VERB_BUFFER_IMPORT, &arguments, .memory = own.ipc_handle ? NULL : &memory};
-    return buffer_create(client, &made, &outgoing, buffer, error);
+    struct outgoing outgoing = {VERB_BUFFER_IMPORT, arguments, .memory = own.ipc_handle ? NULL : &memory};
+    return buffer_create(client, BUFFER_IMPORTED, own.bytes, &outgoing, buffer, error);
 }
 
 void *attnd_buffer_data(const attnd_buffer *buffer)

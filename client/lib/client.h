@@ -12,23 +12,20 @@
 #include "os/thread.h"
 #include "proto/wire/codec.h"
 
-struct proxy;
-
-/* What differs between queues, buffers, sequences, slabs and prepared ops. */
-struct proxy_type {
-    attnd_status (*restore)(struct proxy *proxy,
-                            attnd_error *error); /* tells a new daemon of it; may be NULL */
-    void (*destroy)(struct proxy *proxy);        /* frees it in this process */
-};
-
-/* The client's side of something that a daemon holds for it. Each struct that has one starts with its wire
- * struct, whose address is the public handle. */
+/* The client's side of something that a daemon holds for it: a queue, buffer, sequence, slab or prepared op.
+ */
 struct proxy {
+    void *object; /* that embeds it, from malloc(). It starts with the struct whose address is the public
+                     handle. */
+    uint64_t *id; /* in the object */
+
+    /* These may be NULL. */
+    attnd_status (*restore)(struct proxy *proxy, attnd_error *error); /* tells a new daemon of it */
+    void (*release)(void *object); /* frees what it holds in this process */
+
     struct list link;
     attnd_client *client;
-    const struct proxy_type *type;
-    uint64_t *id;        /* in its wire struct */
-    uint64_t generation; /* of the connection in which that id is good */
+    uint64_t generation; /* of the connection in which the id is good */
 };
 
 struct queue {

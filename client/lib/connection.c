@@ -25,7 +25,7 @@ static attnd_status restore_proxies(attnd_client *client, attnd_error *error)
 {
     list_for_each (struct proxy, proxy, &client->proxies, link) {
         attnd_error refusal = ATTND_ERROR_INIT;
-        attnd_status status = proxy->type->restore ? proxy->type->restore(proxy, &refusal) : ATTND_OK;
+        attnd_status status = proxy->restore ? proxy->restore(proxy, &refusal) : ATTND_OK;
 
         if (client->socket == OS_NO_SOCKET)
             return requests_explain_interruption(client, error);
@@ -42,7 +42,7 @@ static attnd_status send_hello(attnd_client *client, attnd_error *error)
     attnd_request hello = {0};
 
     TRY(open_socket(client, error));
-    TRY(request_send(client, &(struct outgoing){VERB_HELLO, .arguments = &client->hello}, &hello, error));
+    TRY(request_send(client, &(struct outgoing){VERB_HELLO, .arguments = client->hello}, &hello, error));
     TRY(request_complete(&hello, error));
     TRY(client_get_device(client, hello.results.device, &first->device, error));
 
@@ -66,7 +66,7 @@ attnd_status connection_ensure(attnd_client *client, attnd_error *error)
     return status;
 }
 
-attnd_status connection_send(attnd_client *client, const struct outgoing *outgoing, attnd_request *request,
+attnd_status connection_send(attnd_client *client, struct outgoing *outgoing, attnd_request *request,
                              attnd_error *error)
 {
     /* What a daemon held has gone with it, so a `free` is no reason to start or wait for the next. */
@@ -81,7 +81,7 @@ attnd_status connection_send(attnd_client *client, const struct outgoing *outgoi
     return request_send(client, outgoing, request, error);
 }
 
-attnd_status connection_call(attnd_client *client, const struct outgoing *outgoing, struct results *results,
+attnd_status connection_call(attnd_client *client, struct outgoing *outgoing, struct results *results,
                              attnd_error *error)
 {
     attnd_request request = {0};
@@ -91,4 +91,11 @@ attnd_status connection_call(attnd_client *client, const struct outgoing *outgoi
     if (results)
         *results = request.results;
     return ATTND_OK;
+}
+
+attnd_status connection_lock_and_call(attnd_client *client, struct outgoing *outgoing,
+                                      struct results *results, attnd_error *error)
+{
+    TRY(client_enter(client, error));
+    return client_leave(client, connection_call(client, outgoing, results, error));
 }

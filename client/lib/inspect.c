@@ -7,12 +7,10 @@
 static attnd_status inspect_into(attnd_client *client, enum report report, const attnd_buffer *buffer,
                                  void **copy, size_t *bytes, attnd_error *error)
 {
-    struct arguments arguments = {.report = report};
-    struct outgoing outgoing = {VERB_INSPECT, &arguments, .buffer = &buffer_of(buffer)->proxy};
+    struct outgoing outgoing = {VERB_INSPECT, {.report = report}, .buffer = buffer_proxy(buffer)};
     struct results results;
 
-    TRY(client_enter(client, error));
-    TRY(client_leave(client, connection_call(client, &outgoing, &results, error)));
+    TRY(connection_lock_and_call(client, &outgoing, &results, error));
     *bytes = results.bytes;
     if (results.bytes > buffer->bytes)
         return ATTND_OK;

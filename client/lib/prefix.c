@@ -38,7 +38,7 @@ attnd_status attnd_sequence_match(attnd_client *client, attnd_queue *queue, cons
     arguments.window = own.window;
     TRY(stage_tokens(client, tokens, count, &buffer, error));
 
-    struct outgoing outgoing = {VERB_SEQUENCE_MATCH, &arguments, .queue = queue_proxy(queue),
+    struct outgoing outgoing = {VERB_SEQUENCE_MATCH, arguments, .queue = queue_proxy(queue),
                                 .buffer = buffer_proxy(buffer)};
     attnd_status status = sequence_create(client, queue_of(queue), &outgoing, sequence, &results, error);
     *length = results.length;
@@ -105,8 +105,6 @@ attnd_status attnd_cache_drop(attnd_client *client, const uint8_t *digest, attnd
 
     if (digest)
         memcpy(arguments.digest, digest, sizeof arguments.digest);
-    TRY(client_enter(client, error));
-    return client_leave(
-        client,
-        connection_call(client, &(struct outgoing){VERB_CACHE_DROP, .arguments = &arguments}, NULL, error));
+    return connection_lock_and_call(client, &(struct outgoing){VERB_CACHE_DROP, .arguments = arguments}, NULL,
+                                    error);
 }

@@ -5,8 +5,7 @@
 #include "proto/op/error.h"
 #include "proto/wire/lane.h"
 
-/* Sleeping and waking cost tens of microseconds, so the client first spins for this long.
- */
+/* Sleeping and waking cost tens of microseconds, so the client first spins for this long. */
 #define SPIN_NS (250 * NS_PER_US)
 #define SPINS_PER_YIELD 32
 
@@ -15,41 +14,23 @@
 
 struct attnd_prepared {
     uint64_t id;
-    struct proxy proxy;
+    struct proxy proxy; /* its next run tells a new daemon of it */
     attnd_buffer *lane_buffer;
     struct op op;
     attnd_sequence *sequences[];
 };
-
-static void prepared_destroy(struct proxy *proxy)
-{
-    free(CONTAINER_OF(proxy, attnd_prepared, proxy));
-}
-
-/* Its next run tells a new daemon of it. */
-static const struct proxy_type prepared_type = {.destroy = prepared_destroy};
 
 static struct lane *prepared_lane(const attnd_prepared *prepared)
 {
     return (struct lane *)(void *)prepared->lane_buffer->data;
 }
 
-static struct outgoing prepared_outgoing(attnd_prepared *prepared, struct arguments *arguments)
+static struct outgoing prepared_outgoing(attnd_prepared *prepared)
 {
-    *arguments = (struct arguments){.verb = (enum verb)prepared->op.args.kind};
-    return (struct outgoing){VERB_PREPARE, arguments, &prepared->op,
-                             .buffer = &buffer_of(prepared->lane_buffer)->proxy};
-}
-
-static attnd_status prepared_create(attnd_client *client, attnd_prepared *prepared, attnd_error *error)
-{
-    struct arguments arguments;
-    struct outgoing outgoing = prepared_outgoing(prepared, &arguments);
-    struct results results;
-
-    prepared->proxy = (struct proxy){.type = &prepared_type, .id = &prepared->id};
-    TRY(client_enter(client, error));
-    return client_leave(client, proxy_create(client, &prepared->proxy, &outgoing, &results, error));
+    return (struct outgoing){VERB_PREPARE,
+                             {.verb = (enum verb)prepared->op.args.kind},
+                             &prepared->op,
+                             .buffer = buffer_proxy(prepared->lane_buffer)};
 }
 
 attnd_status attnd_prepare(attnd_client *client, const attnd_op *op, attnd_prepared **prepared,
@@ -70,8 +51,10 @@ attnd_status attnd_prepare(attnd_client *client, const attnd_op *op, attnd_prepa
     if (own.args.sequences)
         made->op.args.sequences = made->sequences;
     TRY(attnd_buffer_new(client, sizeof(struct lane), &made->lane_buffer, error));
+    made->proxy = (struct proxy){made, .id = &made->id};
 
-    attnd_status status = prepared_create(client, made, error);
+    struct outgoing outgoing = prepared_outgoing(made);
+    attnd_status status = proxy_create(client, &made->proxy, &outgoing, NULL, NULL, error);
     if (status == ATTND_OK)
         *prepared = TAKE(made);
     else
@@ -98,10 +81,7 @@ static attnd_status prepared_signal(attnd_prepared *prepared, uint32_t *run, att
     *run = atomic_fetch_add(&lane->requested, 1) + 1;
     if (atomic_load(&lane->watched))
         return ATTND_OK;
-
-    struct arguments arguments = {0};
-    return request_notify(client, &(struct outgoing){VERB_WAKE, &arguments, .handle = &prepared->proxy},
-                          error);
+    return request_notify(client, &(struct outgoing){VERB_WAKE, .handle = &prepared->proxy}, error);
 }
 
 /* Needs the lock. */
@@ -117,12 +97,9 @@ static attnd_status prepared_trigger(attnd_prepared *prepared, uint32_t *run, at
             return status;
     }
 
-    struct arguments arguments;
-    struct outgoing outgoing = prepared_outgoing(prepared, &arguments);
-    struct results results;
-
+    struct outgoing outgoing = prepared_outgoing(prepared);
     TRY(client_await_connection(client, error));
-    TRY(proxy_recreate(&prepared->proxy, &outgoing, &results, error));
+    TRY(proxy_recreate(&prepared->proxy, &outgoing, NULL, error));
     return prepared_signal(prepared, run, error);
 }
 

@@ -2,7 +2,7 @@
 
 #include "proto/op/error.h"
 
-attnd_status proxy_recreate(struct proxy *proxy, const struct outgoing *outgoing, struct results *results,
+attnd_status proxy_recreate(struct proxy *proxy, struct outgoing *outgoing, struct results *results,
                             attnd_error *error)
 {
     attnd_request request = {0};
@@ -17,19 +17,32 @@ attnd_status proxy_recreate(struct proxy *proxy, const struct outgoing *outgoing
         os_close(&request.results.fd);
         return requests_explain_interruption(proxy->client, error);
     }
-    *results = request.results;
-    *proxy->id = results->handle;
+    if (results)
+        *results = request.results;
+    *proxy->id = request.results.handle;
     proxy->generation = generation;
     return ATTND_OK;
 }
 
-attnd_status proxy_create(attnd_client *client, struct proxy *proxy, const struct outgoing *outgoing,
-                          struct results *results, attnd_error *error)
+attnd_status proxy_create(attnd_client *client, struct proxy *proxy, struct outgoing *outgoing,
+                          struct results *results, attnd_device *device, attnd_error *error)
 {
+    TRY(client_enter(client, error));
     proxy->client = client;
-    TRY(proxy_recreate(proxy, outgoing, results, error));
-    list_append(&client->proxies, &proxy->link);
-    return ATTND_OK;
+
+    attnd_status status = proxy_recreate(proxy, outgoing, results, error);
+    if (status == ATTND_OK && device)
+        status = client_get_device(client, results->device, device, error);
+    if (status == ATTND_OK)
+        list_append(&client->proxies, &proxy->link);
+    return client_leave(client, status);
+}
+
+static void proxy_destroy(struct proxy *proxy)
+{
+    if (proxy->release)
+        proxy->release(proxy->object);
+    free(proxy->object);
 }
 
 /* If it cannot enter, as in a forked child, attnd_disconnect() frees the object. It does not wait for a
@@ -37,8 +50,7 @@ attnd_status proxy_create(attnd_client *client, struct proxy *proxy, const struc
 void proxy_free(struct proxy *proxy)
 {
     attnd_client *client = proxy->client;
-    struct arguments arguments = {0};
-    struct outgoing outgoing = {VERB_FREE, &arguments, .handle = proxy};
+    struct outgoing outgoing = {VERB_FREE, .handle = proxy};
 
     if (client_enter(client, NULL) != ATTND_OK)
         return;
@@ -48,11 +60,11 @@ void proxy_free(struct proxy *proxy)
     else if (proxy->generation == client->generation)
         connection_call(client, &outgoing, NULL, NULL);
     client_leave(client, ATTND_OK);
-    proxy->type->destroy(proxy);
+    proxy_destroy(proxy);
 }
 
 void proxies_destroy(attnd_client *client)
 {
     list_for_each_safe (struct proxy, proxy, &client->proxies, link)
-        proxy->type->destroy(proxy);
+        proxy_destroy(proxy);
 }

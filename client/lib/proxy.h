@@ -1,21 +1,18 @@
-/* Making and freeing what a daemon holds for the client: queues, buffers, sequences and prepared ops. */
+/* Making and freeing what a daemon holds for the client. `results` may be NULL if there is no `device`. */
 #pragma once
 
 #include "client/lib/connection.h"
 
-/* These need the lock. */
+/* Asks the daemon for an object, and describes the device that the reply names unless `device` is NULL. On
+ * success the proxy joins the client. It takes the lock. */
+attnd_status proxy_create(attnd_client *client, struct proxy *proxy, struct outgoing *outgoing,
+                          struct results *results, attnd_device *device, attnd_error *error);
 
-/* Asks the daemon for an object. On success the proxy, whose type and id must be set, joins the client. */
-attnd_status proxy_create(attnd_client *client, struct proxy *proxy, const struct outgoing *outgoing,
-                          struct results *results, attnd_error *error);
-
-/* Asks for the object again, from a later daemon. */
-attnd_status proxy_recreate(struct proxy *proxy, const struct outgoing *outgoing, struct results *results,
+/* Asks for the object again, from a later daemon. It needs the lock. */
+attnd_status proxy_recreate(struct proxy *proxy, struct outgoing *outgoing, struct results *results,
                             attnd_error *error);
 
-/* These take it, or need none. */
-
-/* Frees the object, in the daemon too. */
+/* Frees the object, in the daemon too. It takes the lock. */
 void proxy_free(struct proxy *proxy);
 
 /* Frees all of them, here only. */

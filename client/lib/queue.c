@@ -17,48 +17,25 @@ attnd_status queue_describe(struct arguments *arguments, const char *device, att
 
 static attnd_status queue_restore(struct proxy *proxy, attnd_error *error)
 {
-    const struct queue *queue = CONTAINER_OF(proxy, struct queue, proxy);
-    struct arguments arguments = {0};
-    struct results results;
+    const struct queue *queue = proxy->object;
+    struct outgoing outgoing = {.verb = VERB_QUEUE_NEW};
 
-    TRY(queue_describe(&arguments, queue->device.name, queue->priority, error));
-    return proxy_recreate(proxy, &(struct outgoing){VERB_QUEUE_NEW, .arguments = &arguments}, &results,
-                          error);
-}
-
-static void queue_destroy(struct proxy *proxy)
-{
-    free(CONTAINER_OF(proxy, struct queue, proxy));
-}
-
-static const struct proxy_type queue_type = {queue_restore, queue_destroy};
-
-static attnd_status queue_create(attnd_client *client, struct queue *queue, const char *device,
-                                 attnd_error *error)
-{
-    struct arguments arguments = {0};
-    struct results results;
-
-    TRY(queue_describe(&arguments, device, queue->priority, error));
-    TRY(proxy_create(client, &queue->proxy, &(struct outgoing){VERB_QUEUE_NEW, .arguments = &arguments},
-                     &results, error));
-
-    attnd_status status = client_get_device(client, results.device, &queue->device, error);
-    if (status != ATTND_OK)
-        list_remove(&queue->proxy.link);
-    return status;
+    TRY(queue_describe(&outgoing.arguments, queue->device.name, queue->priority, error));
+    return proxy_recreate(proxy, &outgoing, NULL, error);
 }
 
 attnd_status attnd_queue_new(attnd_client *client, const char *device, attnd_priority priority,
                              attnd_queue **queue, attnd_error *error)
 {
     AUTO_FREE struct queue *made = malloc(sizeof *made);
+    struct outgoing outgoing = {.verb = VERB_QUEUE_NEW};
+    struct results results;
 
     if (!made)
         return error_no_memory(error);
-    *made = (struct queue){.proxy = {.type = &queue_type, .id = &made->wire.id}, .priority = priority};
-    TRY(client_enter(client, error));
-    TRY(client_leave(client, queue_create(client, made, device, error)));
+    *made = (struct queue){.proxy = {made, &made->wire.id, .restore = queue_restore}, .priority = priority};
+    TRY(queue_describe(&outgoing.arguments, device, priority, error));
+    TRY(proxy_create(client, &made->proxy, &outgoing, &results, &made->device, error));
     *queue = &TAKE(made)->wire;
     return ATTND_OK;
 }
@@ -80,9 +57,6 @@ attnd_status attnd_queue_device(attnd_client *client, const attnd_queue *queue, 
 
 attnd_status attnd_queue_sync(attnd_client *client, attnd_queue *queue, attnd_error *error)
 {
-    struct arguments arguments = {0};
-    struct outgoing outgoing = {VERB_SYNC, &arguments, .queue = queue_proxy(queue)};
-
-    TRY(client_enter(client, error));
-    return client_leave(client, connection_call(client, &outgoing, NULL, error));
+    return connection_lock_and_call(client, &(struct outgoing){VERB_SYNC, .queue = queue_proxy(queue)}, NULL,
+                                    error);
 }

@@ -233,10 +233,9 @@ static attnd_status resolve_argument(attnd_client *client, const char *field, co
     return ATTND_OK;
 }
 
-static attnd_status resolve_arguments(attnd_client *client, const struct outgoing *outgoing,
-                                      attnd_error *error)
+static attnd_status resolve_arguments(attnd_client *client, struct outgoing *outgoing, attnd_error *error)
 {
-    struct arguments *arguments = outgoing->arguments;
+    struct arguments *arguments = &outgoing->arguments;
 
     if (outgoing->sequence)
         arguments->chained =
@@ -248,7 +247,7 @@ static attnd_status resolve_arguments(attnd_client *client, const struct outgoin
 }
 
 /* An id of 0 makes a notification. */
-static attnd_status outgoing_encode(attnd_client *client, const struct outgoing *outgoing, uint32_t id,
+static attnd_status outgoing_encode(attnd_client *client, struct outgoing *outgoing, uint32_t id,
                                     struct wire_writer *writer, attnd_error *error)
 {
     wire_writer_init(writer, client->outgoing, sizeof client->outgoing);
@@ -256,9 +255,9 @@ static attnd_status outgoing_encode(attnd_client *client, const struct outgoing 
         message_put_request(writer, id, outgoing->verb);
     else
         message_put_notification(writer, outgoing->verb);
-    if (outgoing->arguments) {
+    if (!verb_is_op(outgoing->verb)) {
         TRY(resolve_arguments(client, outgoing, error));
-        codec_put(writer, &argument_fields, outgoing->verb, outgoing->arguments, outgoing->op != NULL);
+        codec_put(writer, &argument_fields, outgoing->verb, &outgoing->arguments, outgoing->op != NULL);
         if (outgoing->op)
             wire_put_string(writer, "op");
     }
@@ -270,7 +269,7 @@ static attnd_status outgoing_encode(attnd_client *client, const struct outgoing 
 }
 
 /* On the present connection. ATTND_INTERRUPTED means that the daemon never saw the message. */
-static attnd_status outgoing_send(attnd_client *client, const struct outgoing *outgoing, uint32_t id,
+static attnd_status outgoing_send(attnd_client *client, struct outgoing *outgoing, uint32_t id,
                                   attnd_error *error)
 {
     uint64_t generation = client->generation;
@@ -292,7 +291,7 @@ static attnd_status outgoing_send(attnd_client *client, const struct outgoing *o
     return requests_explain_interruption(client, error);
 }
 
-attnd_status request_send(attnd_client *client, const struct outgoing *outgoing, attnd_request *request,
+attnd_status request_send(attnd_client *client, struct outgoing *outgoing, attnd_request *request,
                           attnd_error *error)
 {
     if (client->socket == OS_NO_SOCKET)
@@ -366,7 +365,7 @@ attnd_status request_outcome(const attnd_request *request, attnd_error *error)
     return error_set(error, request->error.status, "%s", request->error.message);
 }
 
-attnd_status request_notify(attnd_client *client, const struct outgoing *outgoing, attnd_error *error)
+attnd_status request_notify(attnd_client *client, struct outgoing *outgoing, attnd_error *error)
 {
     if (client->socket == OS_NO_SOCKET)
         return requests_explain_interruption(client, error);

@@ -7,15 +7,15 @@
 /* What to send. Handles change when the daemon does, so they are looked up at the last moment. */
 struct outgoing {
     enum verb verb;
-    struct arguments *arguments; /* NULL in an op */
-    struct op *op;               /* in an op, `check` and `prepare` */
+    struct arguments arguments; /* an op has none */
+    struct op *op;              /* in an op, `check` and `prepare` */
     const struct proxy *handle, *queue, *buffer, *sequence;
     const os_handle *memory; /* to share or to import */
 };
 
 /* Sends a request that is zeroed but for `is_submitted` and the last three fields, on the present connection.
  */
-attnd_status request_send(attnd_client *client, const struct outgoing *outgoing, attnd_request *request,
+attnd_status request_send(attnd_client *client, struct outgoing *outgoing, attnd_request *request,
                           attnd_error *error);
 
 /* ATTND_OK: the request is done, and collected. ATTND_PENDING: that time has come. ATTND_CANCELLED: the
@@ -33,7 +33,7 @@ void request_abandon(attnd_request *request);
 attnd_status request_outcome(const attnd_request *request, attnd_error *error);
 
 /* Sends a message that gets no reply, on the present connection only. */
-attnd_status request_notify(attnd_client *client, const struct outgoing *outgoing, attnd_error *error);
+attnd_status request_notify(attnd_client *client, struct outgoing *outgoing, attnd_error *error);
 
 /* Delivers one reply, or waits until that time for one, or for another thread to deliver one. Returns false
  * if nothing came. */

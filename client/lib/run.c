@@ -98,10 +98,8 @@ attnd_status attnd_check(attnd_client *client, const attnd_op *op, attnd_error *
 
     TRY(run_import(&own, op, error));
 
-    struct arguments arguments = {.verb = (enum verb)own.args.kind};
-    TRY(client_enter(client, error));
-    return client_leave(
-        client, connection_call(client, &(struct outgoing){VERB_CHECK, &arguments, .op = &own}, NULL, error));
+    struct outgoing outgoing = {VERB_CHECK, {.verb = (enum verb)own.args.kind}, .op = &own};
+    return connection_lock_and_call(client, &outgoing, NULL, error);
 }
 
 attnd_status attnd_submit(attnd_client *client, const attnd_op *op, attnd_request **request,
@@ -147,12 +145,11 @@ attnd_status attnd_wait(attnd_request *request, int timeout_ms, attnd_result *re
 void attnd_cancel(attnd_request *request)
 {
     attnd_client *client = request->client;
-    struct arguments arguments = {.request = request->id};
 
     if (client_lock(client, NULL) != ATTND_OK)
         return;
     if (!request->is_done)
-        request_notify(client, &(struct outgoing){VERB_CANCEL, .arguments = &arguments}, NULL);
+        request_notify(client, &(struct outgoing){VERB_CANCEL, .arguments.request = request->id}, NULL);
     client_leave(client, ATTND_OK);
 }
 

@@ -5,26 +5,16 @@
 #include "proto/op/sized.h"
 #include "proto/op/tensor.h"
 
-static void sequence_destroy(struct proxy *proxy)
-{
-    free(CONTAINER_OF(proxy, struct sequence, proxy));
-}
-
-static const struct proxy_type sequence_type = {.destroy = sequence_destroy};
-
-attnd_status sequence_create(attnd_client *client, const struct queue *queue, const struct outgoing *outgoing,
+attnd_status sequence_create(attnd_client *client, const struct queue *queue, struct outgoing *outgoing,
                              attnd_sequence **sequence, struct results *results, attnd_error *error)
 {
     AUTO_FREE struct sequence *made = malloc(sizeof *made);
 
     if (!made)
         return error_no_memory(error);
-    TRY(client_enter(client, error));
-    *made = (struct sequence){
-        .proxy = {.type = &sequence_type, .id = &made->wire.id},
-        .queue = queue ? queue : &client->first_queue,
-    };
-    TRY(client_leave(client, proxy_create(client, &made->proxy, outgoing, results, error)));
+    *made = (struct sequence){.proxy = {made, .id = &made->wire.id}};
+    TRY(proxy_create(client, &made->proxy, outgoing, results, NULL, error));
+    made->queue = queue ? queue : &client->first_queue;
     made->wire.shape = results->shape;
     made->layout = results->layout;
     made->layout.size = sizeof made->layout;
@@ -47,18 +37,16 @@ attnd_status sequence_read_shape(const attnd_sequence_shape *given, struct seque
 attnd_status attnd_sequence_new(attnd_client *client, attnd_queue *queue, const attnd_sequence_shape *shape,
                                 attnd_sequence **sequence, attnd_error *error)
 {
-    struct arguments arguments = {0};
-    struct outgoing outgoing = {VERB_SEQUENCE_NEW, &arguments, .queue = queue_proxy(queue)};
+    struct outgoing outgoing = {VERB_SEQUENCE_NEW, .queue = queue_proxy(queue)};
 
-    TRY(sequence_read_shape(shape, &arguments.shape, error));
+    TRY(sequence_read_shape(shape, &outgoing.arguments.shape, error));
     return sequence_create(client, queue_of(queue), &outgoing, sequence, &(struct results){0}, error);
 }
 
 attnd_status attnd_sequence_fork(attnd_sequence *sequence, attnd_sequence **fork, attnd_error *error)
 {
     const struct sequence *source = sequence_of(sequence);
-    struct arguments arguments = {0};
-    struct outgoing outgoing = {VERB_SEQUENCE_FORK, &arguments, .sequence = &source->proxy};
+    struct outgoing outgoing = {VERB_SEQUENCE_FORK, .sequence = &source->proxy};
 
     return sequence_create(source->proxy.client, source->queue, &outgoing, fork, &(struct results){0}, error);
 }
@@ -66,21 +54,19 @@ attnd_status attnd_sequence_fork(attnd_sequence *sequence, attnd_sequence **fork
 attnd_status attnd_sequence_open(attnd_client *client, attnd_queue *queue, const char *name,
                                  attnd_sequence **sequence, attnd_error *error)
 {
-    struct arguments arguments = {0};
-    struct outgoing outgoing = {VERB_SEQUENCE_OPEN, &arguments, .queue = queue_proxy(queue)};
+    struct outgoing outgoing = {VERB_SEQUENCE_OPEN, .queue = queue_proxy(queue)};
 
-    TRY(argument_set_string("name", arguments.name, sizeof arguments.name, name, error));
+    TRY(argument_set_string("name", outgoing.arguments.name, sizeof outgoing.arguments.name, name, error));
     return sequence_create(client, queue_of(queue), &outgoing, sequence, &(struct results){0}, error);
 }
 
-attnd_status sequence_call(attnd_sequence *sequence, enum verb verb, struct arguments *arguments,
+attnd_status sequence_call(attnd_sequence *sequence, enum verb verb, const struct arguments *arguments,
                            const attnd_buffer *buffer, struct results *results, attnd_error *error)
 {
     const struct proxy *proxy = &sequence_of(sequence)->proxy;
-    struct outgoing outgoing = {verb, arguments, .buffer = buffer_proxy(buffer), .sequence = proxy};
+    struct outgoing outgoing = {verb, *arguments, .buffer = buffer_proxy(buffer), .sequence = proxy};
 
-    TRY(client_enter(proxy->client, error));
-    return client_leave(proxy->client, connection_call(proxy->client, &outgoing, results, error));
+    return connection_lock_and_call(proxy->client, &outgoing, results, error);
 }
 
 attnd_status attnd_sequence_publish(attnd_sequence *sequence, const char *name, attnd_error *error)
