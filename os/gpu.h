@@ -32,6 +32,6 @@ struct os_amd_gpu {
     char pci_address[32]; /* of its first function, in lower case */
 };
 
-/* The AMD GPUs that the kernel offers this process for compute. A kernel too old to name the chips lists
- * none. */
+/* The AMD GPUs that the kernel offers this process for compute, in HIP's order. A kernel too old to name the
+ * chips lists none. */
 unsigned os_amd_gpus(const char *root, struct os_amd_gpu gpus[OS_MAX_AMD_GPUS]);

@@ -101,6 +101,11 @@ static bool read_node(const char *path, struct os_amd_gpu *gpu)
     return version != 0;
 }
 
+static int compare_paths(const void *a, const void *b)
+{
+    return strverscmp(*(char *const *)a, *(char *const *)b);
+}
+
 unsigned os_amd_gpus(const char *root, struct os_amd_gpu gpus[OS_MAX_AMD_GPUS])
 {
     char pattern[PATH_MAX];
@@ -108,7 +113,8 @@ unsigned os_amd_gpus(const char *root, struct os_amd_gpu gpus[OS_MAX_AMD_GPUS])
     glob_t nodes = {0};
 
     snprintf(pattern, sizeof pattern, "%s/sys/class/kfd/kfd/topology/nodes/*/properties", root);
-    glob(pattern, 0, NULL, &nodes);
+    if (glob(pattern, GLOB_NOSORT, NULL, &nodes) == 0)
+        qsort((void *)nodes.gl_pathv, nodes.gl_pathc, sizeof *nodes.gl_pathv, compare_paths);
     for (size_t i = 0; i < nodes.gl_pathc && count < OS_MAX_AMD_GPUS; i++)
         count += read_node(nodes.gl_pathv[i], &gpus[count]);
     globfree(&nodes);

@@ -5,17 +5,11 @@
 #include <limits.h>
 #include <pwd.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 const char check_log_place[] = "`journalctl -u attnd`";
-
-static int compare_paths(const void *a, const void *b)
-{
-    return strverscmp(*(char *const *)a, *(char *const *)b);
-}
 
 void check_glob(const struct check *check, const char *pattern, glob_t *found)
 {
@@ -23,8 +17,7 @@ void check_glob(const struct check *check, const char *pattern, glob_t *found)
 
     *found = (glob_t){0};
     snprintf(path, sizeof path, "%s%s", check->root, pattern);
-    if (glob(path, GLOB_NOSORT, NULL, found) == 0)
-        qsort(found->gl_pathv, found->gl_pathc, sizeof *found->gl_pathv, compare_paths);
+    glob(path, 0, NULL, found);
 }
 
 static bool is_listed_in(const struct group *group, const char *user)

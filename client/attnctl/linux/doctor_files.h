@@ -5,8 +5,7 @@
 
 #include "client/attnctl/doctor/check.h"
 
-/* Lists the paths under the root that match, in numeric order. The caller frees `found`, even if it is empty.
- */
+/* Lists the paths under the root that match. The caller frees `found`, even if it is empty. */
 void check_glob(const struct check *check, const char *pattern, glob_t *found);
 
 /* Whether this process may read and write a file that exists. If not, it is a problem, with its remedy. */

@@ -1,6 +1,5 @@
 /* The GPUs as the kernel shows them, and their runtimes. */
 #include <dlfcn.h>
-#include <inttypes.h>
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -25,39 +24,30 @@
 
 #define ENOUGH_MEMLOCK GIB
 
-/* The kernel numbers a chip 10000 * major + 100 * minor + stepping. */
-static const uint64_t supported_chips[] = {
-#define CHIP(name, kfd_version, ...) kfd_version,
-#include "kernels/gpu/chips.def"
-#undef CHIP
-};
-static const uint64_t integrated_chips[] = {
-#define CHIP(name, kfd_version, family, target, units, machine, integrated, ...) \
-    (integrated) ? (kfd_version) : 0,
-#include "kernels/gpu/chips.def"
-#undef CHIP
-    90002, 90012, 100307, /* which are not supported */
-};
-
-struct chip {
-    char name[32];
+static const struct chip {
+    const char *name;
     bool supported, integrated;
+} chips[] = {
+#define CHIP(name, kfd_version, family, target, units, machine, integrated, ...) {#name, true, integrated},
+#include "kernels/gpu/chips.def"
+#undef CHIP
+    {"gfx902", false, true},
+    {"gfx90c", false, true},
+    {"gfx1037", false, true},
 };
 
-/* The number after `key` at the start of a line; 0 if there is none. */
-static uint64_t read_number(const char *folder, const char *file, const char *key)
+/* 0 if there is none. */
+static uint64_t read_number(const char *folder, const char *file)
 {
     char path[PATH_MAX], line[128];
-    uint64_t value = 0;
 
     snprintf(path, sizeof path, "%s/%s", folder, file);
 
     FILE *stream = fopen(path, "re");
     if (!stream)
         return 0;
-    while (fgets(line, sizeof line, stream))
-        if (strncmp(line, key, strlen(key)) == 0)
-            value = strtoull(line + strlen(key), NULL, 0);
+
+    const uint64_t value = fgets(line, sizeof line, stream) ? strtoull(line, NULL, 0) : 0;
     fclose(stream);
     return value;
 }
@@ -68,58 +58,38 @@ static bool has_card_of(const struct check *check, uint64_t vendor)
 
     check_glob(check, "/sys/bus/pci/devices/*", &cards);
     for (size_t i = 0; i < cards.gl_pathc; i++) {
-        uint64_t class = read_number(cards.gl_pathv[i], "class", "") >> 16;
+        uint64_t class = read_number(cards.gl_pathv[i], "class") >> 16;
 
-        if (read_number(cards.gl_pathv[i], "vendor", "") == vendor &&
+        if (read_number(cards.gl_pathv[i], "vendor") == vendor &&
             (class == PCI_DISPLAY || class == PCI_ACCELERATOR))
             return true;
     }
     return false;
 }
 
-static bool is_among(uint64_t version, const uint64_t *versions, size_t count)
+static struct chip chip_of(const char *name)
 {
-    while (count-- > 0)
-        if (versions[count] == version)
-            return true;
-    return false;
+    for (size_t i = 0; i < ARRAY_SIZE(chips); i++)
+        if (strcmp(name, chips[i].name) == 0)
+            return chips[i];
+    return (struct chip){.name = name};
 }
 
-static struct chip chip_of(uint64_t version)
-{
-    struct chip chip = {
-        .supported = is_among(version, supported_chips, ARRAY_SIZE(supported_chips)),
-        .integrated = is_among(version, integrated_chips, ARRAY_SIZE(integrated_chips)),
-    };
-
-    snprintf(chip.name, sizeof chip.name, "gfx%" PRIu64 "%" PRIx64 "%" PRIx64, version / 10000,
-             version / 100 % 100, version % 100);
-    return chip;
-}
-
-/* HIP numbers the GPUs in the order of the kernel's nodes, some of which are CPUs. */
 static void check_chips(struct check *check)
 {
-    CLEANUP(globfree) glob_t nodes;
-    unsigned count = 0, usable = 0, first_card = 0;
-    struct chip first = {0};
+    struct os_amd_gpu gpus[OS_MAX_AMD_GPUS];
+    const unsigned count = os_amd_gpus(check->root, gpus);
+    unsigned usable = 0, first_card = 0;
 
-    check_glob(check, "/sys/class/kfd/kfd/topology/nodes/*", &nodes);
-    for (size_t i = 0; i < nodes.gl_pathc; i++) {
-        uint64_t version = read_number(nodes.gl_pathv[i], "properties", "gfx_target_version ");
-        struct chip chip = chip_of(version);
+    for (unsigned i = 0; i < count; i++) {
+        const struct chip chip = chip_of(gpus[i].arch);
 
-        if (!version)
-            continue;
-        check_report(check, chip.supported ? FINE : WARNING, "hip:%u is %s%s%s", count, chip.name,
+        check_report(check, chip.supported ? FINE : WARNING, "hip:%u is %s%s%s", i, chip.name,
                      chip.integrated ? ", integrated" : "",
                      chip.supported ? "" : ", which attnd does not support");
-        if (count == 0)
-            first = chip;
         if (!first_card && chip.supported && !chip.integrated)
-            first_card = count;
+            first_card = i;
         usable += chip.supported;
-        count++;
     }
     if (count == 0) {
         check_report(check, PROBLEM, "the amdgpu driver lists no GPU for compute");
@@ -128,7 +98,7 @@ static void check_chips(struct check *check)
     } else if (usable == 0) {
         check_report(check, PROBLEM, "no AMD GPU here is supported");
         check_advise("attnd runs on " GPU_CHIP_NAMES ". Start it with --device cpu.");
-    } else if (first.integrated && first_card) {
+    } else if (chip_of(gpus[0].arch).integrated && first_card) {
         check_report(check, WARNING,
                      "the integrated GPU is listed first, so programs that take GPU 0 miss the card");
         check_advise(
