@@ -10,6 +10,7 @@
 #include "client/attnctl/metadata.h"
 #include "os/system.h"
 #include "proto/op/error.h"
+#include "proto/op/tensor.h"
 #include "reference/element.h"
 
 #define MAX_NOTED 5
@@ -52,11 +53,6 @@ const char *role_name(enum role role)
     return role_names[role];
 }
 
-static bool is_float(attnd_dtype dtype)
-{
-    return dtype == ATTND_FP16 || dtype == ATTND_BF16 || dtype == ATTND_FP32;
-}
-
 /* Its dtype is bool, as is that of uint8. */
 static bool is_int8(const struct stored_tensor *tensor)
 {
@@ -75,7 +71,7 @@ static unsigned roles_of(const struct inputs *inputs, const struct stored_tensor
         if (strcasecmp(tensor->name, aliases[i].name) == 0)
             roles = aliases[i].roles;
     if (strcasecmp(tensor->name, "attn_mask") == 0)
-        roles = 1U << (is_float(tensor->dtype) ? ROLE_BIAS : ROLE_MASK);
+        roles = 1U << (dtype_is_float(tensor->dtype) ? ROLE_BIAS : ROLE_MASK);
     return roles & (inputs->results ? ~operands : operands);
 }
 
@@ -104,7 +100,7 @@ static attnd_status choose_dtype(enum role role, const struct stored_tensor *ten
                          tensor->type);
     default:
         *dtype = role == ROLE_ALIBI || role == ROLE_SINKS ? ATTND_FP32 : tensor->dtype;
-        if (is_float(tensor->dtype))
+        if (dtype_is_float(tensor->dtype))
             return ATTND_OK;
         return error_set(error, ATTND_INVALID,
                          "%s is %s, but attnd computes in float16, bfloat16 or float32; "

@@ -26,7 +26,8 @@ const char *staging_find_plain(const struct op *op)
 /* Closes the gaps between a tensor's elements. The axes keep their order, and a broadcast stays one. */
 static bool tensor_compact(attnd_tensor *tensor, int64_t *bytes)
 {
-    unsigned order[ATTND_MAX_RANK], count = tensor_sort_axes(tensor, order);
+    unsigned order[ATTND_MAX_RANK],
+        count = strided_order(tensor->shape, tensor->strides, tensor->rank, order);
     int64_t elements = 1;
 
     for (unsigned i = 0; i < count; i++) {

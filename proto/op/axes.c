@@ -1,6 +1,6 @@
 #include "proto/op/axes.h"
 
-#include "proto/op/tensor.h"
+#include "base/strided.h"
 
 #define LACKS (-1)
 
@@ -64,7 +64,7 @@ static bool axes_continue(const struct axes *axes, int axis, int64_t stride)
 
 bool axes_of_copy(const attnd_tensor *src, const attnd_tensor *dst, struct axes *from, struct axes *to)
 {
-    unsigned order[ATTND_MAX_RANK], count = tensor_sort_axes(dst, order);
+    unsigned order[ATTND_MAX_RANK], count = strided_order(dst->shape, dst->strides, dst->rank, order);
     int axis = AXIS_COUNT;
 
     *from = *to = (struct axes){.shape = {1, 1, 1, 1}};

@@ -16,14 +16,6 @@ attnd_status expect_dtype(const char *name, const attnd_tensor *tensor, attnd_dt
     return ATTND_OK;
 }
 
-attnd_status expect_float(const char *name, attnd_dtype dtype, attnd_error *error)
-{
-    if (!dtype_is_float(dtype))
-        return error_set(error, ATTND_INVALID, "%s: dtype is %s but must be fp16, bf16 or fp32", name,
-                         dtype_name(dtype));
-    return ATTND_OK;
-}
-
 attnd_status expect_cache_dtype(const char *name, attnd_dtype dtype, attnd_error *error)
 {
     if (!dtype_is_float(dtype) && !dtype_is_quantized(dtype))
@@ -75,7 +67,10 @@ attnd_status expect_rows(const char *name, const attnd_tensor *tensor, attnd_lay
                          struct operand *rows, attnd_error *error)
 {
     TRY(expect_shape_of_rows(name, tensor, layout, packed, rows, error));
-    return expect_float(name, tensor->dtype, error);
+    if (!dtype_is_float(tensor->dtype))
+        return error_set(error, ATTND_INVALID, "%s: dtype is %s but must be fp16, bf16 or fp32", name,
+                         dtype_name(tensor->dtype));
+    return ATTND_OK;
 }
 
 attnd_status expect_keys(const char *name, const attnd_tensor *tensor, attnd_layout layout, bool packed,

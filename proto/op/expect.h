@@ -12,7 +12,6 @@ struct operand {
 
 attnd_status expect_dtype(const char *name, const attnd_tensor *tensor, attnd_dtype dtype,
                           attnd_error *error);
-attnd_status expect_float(const char *name, attnd_dtype dtype, attnd_error *error);
 
 /* A dtype that keys and values may be stored in: a float type, or one of 8 bits. */
 attnd_status expect_cache_dtype(const char *name, attnd_dtype dtype, attnd_error *error);

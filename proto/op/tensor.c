@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
+#include "base/strided.h"
 #include "proto/op/error.h"
 #include "proto/op/handle.h"
 
@@ -105,29 +106,16 @@ attnd_status tensor_check_place(const char *name, const attnd_tensor *tensor, st
     return ATTND_OK;
 }
 
-unsigned tensor_sort_axes(const attnd_tensor *tensor, unsigned order[ATTND_MAX_RANK])
-{
-    unsigned count = 0;
-
-    for (unsigned axis = 0; axis < tensor->rank; axis++) {
-        if (tensor->shape[axis] <= 1)
-            continue;
-        unsigned at = count++;
-        for (; at > 0 && llabs(tensor->strides[order[at - 1]]) > llabs(tensor->strides[axis]); at--)
-            order[at] = order[at - 1];
-        order[at] = axis;
-    }
-    return count;
-}
-
 /* The exact question is NP-hard. This accepts every layout in which each axis steps over all the smaller. */
 bool tensor_may_overlap(const attnd_tensor *tensor)
 {
-    unsigned order[ATTND_MAX_RANK], count = tensor_sort_axes(tensor, order);
+    unsigned order[ATTND_MAX_RANK];
     int64_t covered = 1;
 
     if (tensor_is_empty(tensor))
         return false;
+
+    const unsigned count = strided_order(tensor->shape, tensor->strides, tensor->rank, order);
     for (unsigned i = 0; i < count; i++) {
         int64_t stride = llabs(tensor->strides[order[i]]);
 

@@ -37,7 +37,4 @@ attnd_status tensor_check_place(const char *name, const attnd_tensor *tensor, st
 /* Whether two of its elements might share an address, which an output's must not. */
 bool tensor_may_overlap(const attnd_tensor *tensor);
 
-/* Lists the axes longer than 1, from the smallest stride to the largest, and returns how many there are. */
-unsigned tensor_sort_axes(const attnd_tensor *tensor, unsigned order[ATTND_MAX_RANK]);
-
 bool tensor_is_empty(const attnd_tensor *tensor);
