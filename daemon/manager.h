@@ -5,9 +5,9 @@
 #include "proto/op/attnd_op.h"
 
 struct manager {
-    int socket;           /* that it has bound for us, or -1 */
-    uint64_t watchdog_ns; /* how long it lets us be silent; 0: for ever */
-    int (*notify)(int unset_environment, const char *state);
+    int socket;                                              /* that it has bound for us, or -1 */
+    uint64_t watchdog_ns;                                    /* how long it lets us be silent; 0: for ever */
+    int (*notify)(int unset_environment, const char *state); /* NULL if nobody listens */
 };
 
 #define MANAGER_SIGNALS 3
@@ -27,6 +27,9 @@ void manager_prepare_process(void);
 /* It changes the environment, so it comes before any other thread. */
 attnd_status manager_init(struct manager *manager, attnd_error *error);
 
-/* `format` gives lines of sd_notify(3). */
-void manager_notify(const struct manager *manager, const char *format, ...)
-    __attribute__((format(printf, 2, 3)));
+/* `state` has lines of sd_notify(3). */
+static inline void manager_notify(const struct manager *manager, const char *state)
+{
+    if (manager->notify)
+        manager->notify(false, state);
+}

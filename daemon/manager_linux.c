@@ -2,8 +2,6 @@
 
 #include <dlfcn.h>
 #include <signal.h>
-#include <stdarg.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <sys/resource.h>
 
@@ -69,17 +67,4 @@ attnd_status manager_init(struct manager *manager, attnd_error *error)
                          "LISTEN_FDS or NOTIFY_SOCKET is set, and answering it takes libsystemd: %s",
                          dlerror());
     return manager_load(manager, library, error);
-}
-
-void manager_notify(const struct manager *manager, const char *format, ...)
-{
-    char state[1024];
-    va_list arguments;
-
-    if (!manager->notify)
-        return;
-    va_start(arguments, format);
-    vsnprintf(state, sizeof state, format, arguments);
-    va_end(arguments);
-    manager->notify(false, state);
 }

@@ -24,8 +24,3 @@ attnd_status manager_init(struct manager *manager, attnd_error *error)
     *manager = (struct manager){.socket = -1};
     return ATTND_OK;
 }
-
-void manager_notify(const struct manager *manager, const char *format, ...)
-{
-    (void)manager, (void)format;
-}

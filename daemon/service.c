@@ -4,6 +4,7 @@
 
 #include "daemon/devices.h"
 #include "daemon/log.h"
+#include "driver/driver.h"
 #include "os/clock.h"
 #include "os/thread.h"
 #include "proto/op/error.h"
@@ -112,7 +113,7 @@ static attnd_status service_start(struct service *service, attnd_error *error)
      * touch. */
     if (options->device_count == 1)
         thread_confine_near(pthread_self(), options->devices[0]);
-    gpu_device_tune_environment();
+    hip_tune_environment();
     TRY(engine_init(&service->engine, options->hang_timeout_ns, error));
     TRY(service_open_disk(service, error));
     for (unsigned i = 0; i < options->device_count; i++)

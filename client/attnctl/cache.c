@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "base/cleanup.h"
+#include "base/hex.h"
 #include "base/macros.h"
 #include "client/attnctl/flags.h"
 #include "client/attnctl/prefixes.h"
@@ -57,13 +58,10 @@ static bool model_is_named(const json_t *model, const char *word)
 
 static attnd_status drop_model(attnd_client *client, const json_t *model, attnd_error *error)
 {
-    const char *digits = report_string(model, "digest");
     uint8_t digest[ATTND_DIGEST_BYTES];
 
-    if (strspn(digits, "0123456789abcdef") != 2 * sizeof digest)
+    if (!hex_decode(report_string(model, "digest"), digest, sizeof digest))
         return error_set(error, ATTND_PROTOCOL, "the daemon's status report has a malformed digest");
-    for (size_t i = 0; i < sizeof digest; i++)
-        digest[i] = (uint8_t)strtoul((char[]){digits[2 * i], digits[2 * i + 1], '\0'}, NULL, 16);
     return attnd_cache_drop(client, digest, error);
 }
 

@@ -20,16 +20,10 @@
 #define BATCH_KEY 1
 #define BATCH_BELOW_NS SLICE_NS
 
-struct cpu_work {
-    struct cpu_run run;
-    struct list link; /* while it is spare */
-};
-
 struct cpu_device {
     struct device device;
     const struct cpu_isa *isa;
     struct cpu_runner runner;
-    struct list spare_works;
 };
 
 static struct cpu_device *cpu_of(struct device *device)
@@ -91,45 +85,24 @@ static attnd_status cpu_copy(struct device *device, const struct byte_copies *co
 
 static void cpu_trim(struct device *device)
 {
-    struct cpu_device *cpu = cpu_of(device);
-
-    list_for_each_safe (struct cpu_work, spare, &cpu->spare_works, link)
-        free(spare);
-    list_init(&cpu->spare_works);
-    scratch_pool_trim(&cpu->runner.scratch);
-}
-
-/* With no queries or no keys, only the extent tells a dbias that is broadcast, and must be zeroed, from one
- * that has no memory. */
-static void drop_empty_dbias(struct work *work)
-{
-    struct job *job = &work->job;
-    const int64_t *shape = work->extents[job_view_number(job, &job->dbias)].shape;
-
-    if (job->kind == JOB_BACKWARD && (shape[2] == 0 || shape[3] == 0))
-        job->dbias.type = TYPE_NONE;
+    scratch_pool_trim(&cpu_of(device)->runner.scratch);
 }
 
 static attnd_status cpu_prepare(struct device *device, struct work *work, attnd_error *error)
 {
     struct cpu_device *cpu = cpu_of(device);
-    struct cpu_work *state = list_first(&cpu->spare_works, struct cpu_work, link);
+    AUTO_FREE struct cpu_run *run = malloc(sizeof *run);
 
-    if (!state) {
-        if (!(state = malloc(sizeof(*state))))
-            return error_no_memory(error);
-        list_append(&cpu->spare_works, &state->link);
-    }
-    drop_empty_dbias(work);
-    TRY(cpu_plan_make(&state->run.plan, &work->job, cpu->isa, cpu->runner.threads, error));
-    list_remove(&state->link);
-    cpu_run_init(&state->run);
+    if (!run)
+        return error_no_memory(error);
+    TRY(cpu_plan_make(&run->plan, &work->job, cpu->isa, cpu->runner.threads, error));
+    cpu_run_init(run);
 
-    work->state = state;
-    work->cost_ns = state->run.plan.cost_ns;
+    work->cost_ns = run->plan.cost_ns;
     work->batch_key = work->cost_ns < BATCH_BELOW_NS && !work->profile ? BATCH_KEY : 0;
-    work->scratch_bytes = cpu_run_scratch_bytes(&state->run, &cpu->runner);
+    work->scratch_bytes = cpu_run_scratch_bytes(run, &cpu->runner);
     work->profile_ns = 0;
+    work->state = TAKE(run);
     return ATTND_OK;
 }
 
@@ -140,7 +113,7 @@ static void cpu_launch(struct device *device, struct slice *slice)
     uint64_t start = clock_ns(), deadline = start + MIN(slice->budget_ns, CLOCK_NEVER - start);
 
     for (unsigned i = 0; i < slice->count; i++)
-        runs[i] = &((struct cpu_work *)slice->works[i]->state)->run;
+        runs[i] = slice->works[i]->state;
     attnd_status status = cpu_runner_run(&cpu_of(device)->runner, runs, slice->count, deadline, error);
 
     for (unsigned i = 0; i < slice->count; i++) {
@@ -162,16 +135,12 @@ static bool cpu_reap(struct device *device, struct slice *slice)
 
 static void cpu_release(struct device *device, struct work *work)
 {
-    struct cpu_device *cpu = cpu_of(device);
-    struct cpu_work *state = TAKE(work->state);
-
-    cpu_run_deinit(&state->run, &cpu->runner);
-    list_append(cpu->spare_works.next, &state->link);
+    cpu_run_deinit(work->state, &cpu_of(device)->runner);
+    free(TAKE(work->state));
 }
 
 static void cpu_close(struct device *device)
 {
-    cpu_trim(device);
     cpu_runner_deinit(&cpu_of(device)->runner);
     free(cpu_of(device));
 }
@@ -197,7 +166,6 @@ attnd_status cpu_device_open(const struct device_options *options, struct device
         return error_no_memory(error);
     TRY(cpu_isa_choose(&cpu->isa, error));
     TRY(cpu_runner_init(&cpu->runner, options->cpu_threads, error));
-    list_init(&cpu->spare_works);
     cpu->device.ops = &cpu_ops;
     cpu->device.info = (struct device_info){
         .name = "cpu",

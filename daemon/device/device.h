@@ -113,9 +113,6 @@ struct device_options {
 attnd_status cpu_device_open(const struct device_options *options, struct device **device,
                              attnd_error *error);
 
-/* Sets the runtimes' variables as a daemon needs them. Call it before any other thread starts. */
-void gpu_device_tune_environment(void);
-
 /* How many GPUs a runtime shows, supported or not; or why it has none to show, with the remedy. */
 attnd_status gpu_device_count(enum device_backend backend, const struct device_options *options,
                               unsigned *count, attnd_error *error);

@@ -7,6 +7,8 @@
 #include <string.h>
 #include <xxhash.h>
 
+#include "base/hex.h"
+
 #define MAGIC "attnd-kv"
 
 struct header {
@@ -21,44 +23,25 @@ struct header {
 _Static_assert(sizeof(struct header) == ENTRY_HEADER_BYTES, "the header has no padding");
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "the format is little-endian");
 
-static const char digits[] = "0123456789abcdef";
-
-static char *put_key(char *at, const uint8_t key[ENTRY_KEY_BYTES])
-{
-    *at++ = '-';
-    for (unsigned i = 0; i < ENTRY_KEY_BYTES; i++) {
-        *at++ = digits[key[i] >> 4];
-        *at++ = digits[key[i] & 15];
-    }
-    *at = '\0';
-    return at;
-}
+#define KEY_DIGITS (2 * (size_t)ENTRY_KEY_BYTES)
 
 void entry_name(const struct entry_id *id, char name[ENTRY_NAME_BYTES])
 {
-    char *at = name + snprintf(name, ENTRY_NAME_BYTES, "%" PRIu32, id->uid);
+    char digest[KEY_DIGITS + 1], key[KEY_DIGITS + 1];
 
-    put_key(put_key(at, id->digest), id->key);
-}
-
-/* Returns what follows the key, or NULL. */
-static const char *take_key(const char *at, uint8_t key[ENTRY_KEY_BYTES])
-{
-    if (!at || *at != '-' || strspn(at + 1, digits) != 2 * ENTRY_KEY_BYTES)
-        return NULL;
-    at++;
-    for (unsigned i = 0; i < ENTRY_KEY_BYTES; i++, at += 2)
-        key[i] = (uint8_t)((strchr(digits, at[0]) - digits) << 4 | (strchr(digits, at[1]) - digits));
-    return at;
+    snprintf(name, ENTRY_NAME_BYTES, "%" PRIu32 "-%s-%s", id->uid,
+             hex_encode(id->digest, ENTRY_KEY_BYTES, digest), hex_encode(id->key, ENTRY_KEY_BYTES, key));
 }
 
 bool entry_parse_name(const char *name, struct entry_id *id)
 {
-    char *end, canonical[ENTRY_NAME_BYTES];
+    const char *digest = strchr(name, '-'), *key = strrchr(name, '-');
+    char canonical[ENTRY_NAME_BYTES];
 
-    id->uid = (os_user)strtoul(name, &end, 10);
-    if (!take_key(take_key(end, id->digest), id->key))
+    if (!digest || !hex_decode(digest + 1, id->digest, ENTRY_KEY_BYTES) ||
+        !hex_decode(key + 1, id->key, ENTRY_KEY_BYTES))
         return false;
+    id->uid = (os_user)strtoul(name, NULL, 10);
     entry_name(id, canonical);
     return strcmp(name, canonical) == 0;
 }

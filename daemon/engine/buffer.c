@@ -1,7 +1,5 @@
 #include "daemon/engine/buffer.h"
 
-#include <stdlib.h>
-
 #include "base/cleanup.h"
 #include "daemon/kv/tier.h"
 #include "os/shm.h"
@@ -53,19 +51,16 @@ static bool buffer_begin_release(struct object *object)
     return true;
 }
 
-static void buffer_free(struct object *object)
+static void buffer_destroy(struct object *object)
 {
-    struct buffer *buffer = CONTAINER_OF(object, struct buffer, object);
-
-    charge_repay(&buffer->mapping);
-    free(buffer);
+    charge_repay(&CONTAINER_OF(object, struct buffer, object)->mapping);
 }
 
 static attnd_status buffer_new(struct object_registry *registry, struct account *account,
                                enum buffer_kind kind, uint64_t bytes, struct buffer **buffer,
                                attnd_error *error)
 {
-    static const struct object_type type = {buffer_begin_release, buffer_free};
+    static const struct object_type type = {buffer_begin_release, buffer_destroy};
     size_t size = sizeof **buffer + registry->device_count * sizeof(struct hold);
 
     if (bytes == 0)

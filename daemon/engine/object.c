@@ -13,7 +13,9 @@ static void object_release(struct task *release)
         return;
     object->registry->count--;
     charge_repay(&object->handle);
-    object->type->free(object);
+    if (object->type->destroy)
+        object->type->destroy(object);
+    free(object);
     if (on_freed)
         on_freed->finish(on_freed);
 }

@@ -23,7 +23,7 @@ struct object_type {
      * `release` task and returns false, and is called again when that is back. NULL: there is no such part.
      */
     bool (*begin_release)(struct object *object);
-    void (*free)(struct object *object);
+    void (*destroy)(struct object *object); /* called last, before it is freed; may be NULL */
 };
 
 struct object {

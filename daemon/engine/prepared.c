@@ -1,6 +1,5 @@
 #include "daemon/engine/prepared.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 #include "daemon/engine/queue.h"
@@ -29,19 +28,18 @@ static bool prepared_begin_release(struct object *object)
            object_post_release(object, prepared->task->queue->worker->device, prepared_close);
 }
 
-static void prepared_free(struct object *object)
+static void prepared_destroy(struct object *object)
 {
     struct prepared *prepared = CONTAINER_OF(object, struct prepared, object);
 
     op_task_free(prepared->task);
     object_unref(&prepared->lane_buffer->object);
-    free(prepared);
 }
 
 attnd_status prepared_new(struct op_task *task, struct buffer *lane_buffer, struct prepared **prepared,
                           attnd_error *error)
 {
-    static const struct object_type type = {prepared_begin_release, prepared_free};
+    static const struct object_type type = {prepared_begin_release, prepared_destroy};
     struct object *queue = &task->queue->object;
     struct prepared *made;
 

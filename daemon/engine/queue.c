@@ -1,7 +1,5 @@
 #include "daemon/engine/queue.h"
 
-#include <stdlib.h>
-
 #include "daemon/engine/op_task.h"
 #include "daemon/engine/worker.h"
 #include "os/clock.h"
@@ -22,19 +20,16 @@ static bool queue_begin_release(struct object *object)
     return !queue->entry.has_entered || object_post_release(object, queue->worker->device, queue_unschedule);
 }
 
-static void queue_free(struct object *object)
+static void queue_destroy(struct object *object)
 {
-    struct queue *queue = CONTAINER_OF(object, struct queue, object);
-
-    queue->worker->queue_count--;
-    free(queue);
+    CONTAINER_OF(object, struct queue, object)->worker->queue_count--;
 }
 
 attnd_status queue_new(struct object_registry *registry, struct worker *worker, struct account *account,
                        bool is_interactive, const struct client_label *client, struct queue **queue,
                        attnd_error *error)
 {
-    static const struct object_type type = {queue_begin_release, queue_free};
+    static const struct object_type type = {queue_begin_release, queue_destroy};
     struct queue *made;
 
     TRY(object_new(registry, account, &type, sizeof *made, (void **)&made, error));

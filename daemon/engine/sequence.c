@@ -1,7 +1,5 @@
 #include "daemon/engine/sequence.h"
 
-#include <stdlib.h>
-
 #include "proto/op/error.h"
 
 static attnd_status sequence_release_pages(struct task *release)
@@ -19,20 +17,19 @@ static bool sequence_begin_release(struct object *object)
     return true;
 }
 
-static void sequence_free(struct object *object)
+static void sequence_destroy(struct object *object)
 {
     struct sequence *sequence = CONTAINER_OF(object, struct sequence, object);
 
     kv_cache_destroy(&sequence->cache);
     object_unref(sequence->queue);
-    free(sequence);
 }
 
 attnd_status sequence_new(struct object *queue, struct prefix_cache *prefixes,
                           const struct sequence_shape *shape, bool is_mappable, struct sequence **sequence,
                           attnd_error *error)
 {
-    static const struct object_type type = {sequence_begin_release, sequence_free};
+    static const struct object_type type = {sequence_begin_release, sequence_destroy};
     struct sequence *made;
 
     TRY(object_new(queue->registry, queue->account, &type,

@@ -16,15 +16,10 @@ static bool lease_begin_release(struct object *object)
     return !lease->open.slab || object_post_release(object, lease->device, lease_close_slab);
 }
 
-static void lease_free(struct object *object)
-{
-    free(CONTAINER_OF(object, struct slab_lease, object));
-}
-
 attnd_status slab_lease_new(struct object_registry *registry, const struct page_kind *kind,
                             struct slab_lease **lease, attnd_error *error)
 {
-    static const struct object_type type = {lease_begin_release, lease_free};
+    static const struct object_type type = {.begin_release = lease_begin_release};
 
     TRY(object_new(registry, kind->account, &type, sizeof **lease, (void **)lease, error));
     (*lease)->device = kind->device;

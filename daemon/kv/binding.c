@@ -105,9 +105,9 @@ static struct view scales_at(const struct job *job, uint64_t offset)
 
 static void point_at_pages(struct kv_binding *binding, int64_t longest)
 {
-    const struct page_layout *layout = &binding->caches[0]->layout;
+    const attnd_page_layout *layout = &binding->caches[0]->layout;
     struct job *job = &binding->tables->work->job;
-    uint32_t type = layout->type;
+    uint32_t type = binding->caches[0]->type;
     struct view view = {
         .address = PAGE_ALIGNMENT, .batch = PAGE_ALIGNMENT / type_size(type), .column = 1, .type = type};
 

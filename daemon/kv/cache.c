@@ -7,6 +7,7 @@
 #include "daemon/kv/tier.h"
 #include "proto/op/error.h"
 
+/* Rows are padded to a multiple of this many elements, so that kernels can load them in whole vectors. */
 #define ROW_ALIGNMENT 8
 
 _Static_assert((ROW_ALIGNMENT * PAGE_ROWS) % PAGE_ALIGNMENT == 0, "every page must start aligned");
@@ -18,12 +19,12 @@ void kv_cache_init(struct kv_cache *cache, struct prefix_cache *prefixes, struct
     const int64_t k_row = ROUND_UP((int64_t)shape->head_dim, ROW_ALIGNMENT);
     const int64_t v_row = ROUND_UP((int64_t)shape->head_dim_v, ROW_ALIGNMENT);
 
-    *cache = (struct kv_cache){.prefixes = prefixes, .layer_count = shape->layers, .layers = layers};
-    cache->layout = (struct page_layout){.type = shape->dtype,
-                                         .k_row = k_row,
-                                         .v_row = v_row,
-                                         .v_offset = column_bytes * (uint64_t)k_row,
-                                         .bytes = column_bytes * (uint64_t)(k_row + v_row)};
+    *cache = (struct kv_cache){
+        .prefixes = prefixes, .type = shape->dtype, .layer_count = shape->layers, .layers = layers};
+    cache->layout = (attnd_page_layout){.k_row = k_row,
+                                        .v_row = v_row,
+                                        .v_offset = column_bytes * (uint64_t)k_row,
+                                        .bytes = column_bytes * (uint64_t)(k_row + v_row)};
     if (type_is_quantized(shape->dtype)) {
         const uint64_t scale_bytes = (uint64_t)shape->kv_heads * PAGE_ROWS * sizeof(float);
 

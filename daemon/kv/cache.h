@@ -5,18 +5,6 @@
 #include "daemon/kv/prefix.h"
 #include "proto/op/handle.h"
 
-/*     a page:  K [kv_heads][PAGE_ROWS][k_row]  then  V [kv_heads][PAGE_ROWS][v_row]
- *
- * In an 8-bit cache, K's scales and then V's follow, each fp32 [kv_heads][PAGE_ROWS].
- *
- * Each row is padded to a multiple of 8 elements, so that kernels can load it in whole vectors. */
-struct page_layout {
-    uint32_t type;        /* enum element_type */
-    int64_t k_row, v_row; /* in elements */
-    uint64_t v_offset, bytes;
-    uint64_t k_scale_offset, v_scale_offset; /* 0 unless the type has 8 bits */
-};
-
 struct kv_layer {
     int64_t length;
     struct page **pages;
@@ -34,7 +22,8 @@ struct replaced_pages {
 struct kv_cache {
     struct prefix_cache *prefixes; /* its device's */
     struct page_kind pages;
-    struct page_layout layout;
+    uint32_t type; /* enum element_type */
+    attnd_page_layout layout;
     counter pages_held; /* shared or not; any thread may read it */
     struct charge table_bytes;
     uint32_t layer_count;

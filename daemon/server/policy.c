@@ -15,7 +15,8 @@
 /* Descriptors kept back for drivers, the log and the most that one packet can bring. */
 #define RESERVED_FDS 512
 
-_Static_assert(CACHE_SETTING_COUNT <= (unsigned)SETTING_COUNT, "struct settings must hold the cache's");
+_Static_assert(CACHE_SETTING_COUNT <= (unsigned)RESOURCE_COUNT,
+               "the cache's limits are parsed as resources are");
 
 static void settings_put(struct settings *settings, unsigned setting, uint64_t value)
 {
@@ -95,14 +96,6 @@ static bool parse_amount(const char *text, uint64_t *amount)
            !__builtin_mul_overflow(*amount, 1ULL << 10 * (unit - units + 1), amount);
 }
 
-static attnd_status parse_limit(const char *key, const char *text, uint64_t *value, attnd_error *error)
-{
-    if (!parse_amount(text, value))
-        return error_set(error, ATTND_INVALID, "%s: is \"%s\" but must be like 4096, 512M, 8G or unlimited",
-                         key, text);
-    return ATTND_OK;
-}
-
 static attnd_status parse_duration(const char *key, const char *text, uint64_t *ns, attnd_error *error)
 {
     char *end;
@@ -129,8 +122,9 @@ static attnd_status parse_value(unsigned setting, const char *key, const char *t
         if (!parse_amount(text, value) || *value < 1 || *value > WEIGHT_MOST)
             return error_set(error, ATTND_INVALID, "%s: is \"%s\" but must be from 1 to %d", key, text,
                              WEIGHT_MOST);
-    } else {
-        return parse_limit(key, text, value, error);
+    } else if (!parse_amount(text, value)) {
+        return error_set(error, ATTND_INVALID, "%s: is \"%s\" but must be like 4096, 512M, 8G or unlimited",
+                         key, text);
     }
     return ATTND_OK;
 }
@@ -142,16 +136,14 @@ static bool key_is(const char *key, const char *name)
     return !*key && !*name;
 }
 
-static unsigned setting_named(const char *key)
+static const char *setting_name(bool is_cache, unsigned setting)
 {
     static const char *const others[] = {"weight", "interactive", "trusted"};
-    unsigned setting = 0;
+    static const char *const caches[] = {"device_bytes", "host_bytes", "disk_bytes", "idle_seconds"};
 
-    while (
-        setting < SETTING_COUNT &&
-        !key_is(key, setting < RESOURCE_COUNT ? resource_names[setting] : others[setting - RESOURCE_COUNT]))
-        setting++;
-    return setting;
+    if (is_cache)
+        return caches[setting];
+    return setting < RESOURCE_COUNT ? resource_names[setting] : others[setting - RESOURCE_COUNT];
 }
 
 static attnd_status parse_user(const char *name, os_user *uid, attnd_error *error)
@@ -195,40 +187,24 @@ static attnd_status policy_open_scope(struct policy *policy, const char *scope, 
     return policy_add_user(policy, uid, settings, error);
 }
 
-static attnd_status policy_set_cache(struct policy *policy, const char *key, const char *value,
-                                     attnd_error *error)
-{
-    static const char *const names[CACHE_SETTING_COUNT] = {
-        [CACHE_DEVICE_BYTES] = "device_bytes",
-        [CACHE_HOST_BYTES] = "host_bytes",
-        [CACHE_DISK_BYTES] = "disk_bytes",
-        [CACHE_IDLE_NS] = "idle_seconds",
-    };
-    unsigned setting = 0;
-    uint64_t parsed = 0;
-
-    while (setting < CACHE_SETTING_COUNT && !key_is(key, names[setting]))
-        setting++;
-    if (setting == CACHE_SETTING_COUNT)
-        return error_set(error, ATTND_INVALID, "%s: there is no such setting for cache", key);
-    TRY((setting == CACHE_IDLE_NS ? parse_duration : parse_limit)(key, value, &parsed, error));
-    settings_put(&policy->cache, setting, parsed);
-    return ATTND_OK;
-}
-
 attnd_status policy_set(struct policy *policy, const char *scope, const char *key, const char *value,
                         attnd_error *error)
 {
-    unsigned setting = setting_named(key);
-    struct settings *settings;
+    const bool is_cache = strcmp(scope, "cache") == 0;
+    struct settings *settings = &policy->cache;
+    unsigned setting = 0, count = CACHE_SETTING_COUNT;
     uint64_t parsed = 0;
 
-    if (strcmp(scope, "cache") == 0)
-        return policy_set_cache(policy, key, value, error);
-    TRY(policy_open_scope(policy, scope, &settings, error));
-    if (setting >= (settings == &policy->total ? RESOURCE_COUNT : SETTING_COUNT))
+    if (!is_cache) {
+        TRY(policy_open_scope(policy, scope, &settings, error));
+        count = settings == &policy->total ? RESOURCE_COUNT : SETTING_COUNT;
+    }
+    while (setting < count && !key_is(key, setting_name(is_cache, setting)))
+        setting++;
+    if (setting == count)
         return error_set(error, ATTND_INVALID, "%s: there is no such setting for %s", key, scope);
-    TRY(parse_value(setting, key, value, &parsed, error));
+    TRY(is_cache && setting == CACHE_IDLE_NS ? parse_duration(key, value, &parsed, error)
+                                             : parse_value(setting, key, value, &parsed, error));
     settings_put(settings, setting, parsed);
     return ATTND_OK;
 }

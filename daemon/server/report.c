@@ -1,8 +1,7 @@
 #include "daemon/server/report.h"
 
-#include <stdio.h>
-
 #include "base/cleanup.h"
+#include "base/hex.h"
 #include "daemon/engine/buffer.h"
 #include "driver/tdr.h"
 #include "os/clock.h"
@@ -199,9 +198,7 @@ static void put_digest_entry(struct wire_writer *writer, const char *key, const 
 {
     char hex[2 * SHA256_BYTES + 1];
 
-    for (size_t i = 0; i < SHA256_BYTES; i++)
-        snprintf(hex + 2 * i, 3, "%02x", digest[i]);
-    wire_put_string_entry(writer, key, hex);
+    wire_put_string_entry(writer, key, hex_encode(digest, SHA256_BYTES, hex));
 }
 
 static void put_model(struct wire_writer *writer, const struct prefix_model *model)

@@ -142,8 +142,8 @@ attnd_status verb_serve(struct call *call, const msgpack_object *map, attnd_erro
         [VERB_SEQUENCE_MATCH] = {.start = verb_sequence_match},
         [VERB_SEQUENCE_RESERVE] = {.start = verb_sequence_reserve},
         [VERB_SEQUENCE_SEAL] = {.start = verb_sequence_seal},
-        [VERB_SEQUENCE_READ] = {.start = verb_sequence_read},
-        [VERB_SEQUENCE_WRITE] = {.start = verb_sequence_write},
+        [VERB_SEQUENCE_READ] = {.start = verb_sequence_transfer},
+        [VERB_SEQUENCE_WRITE] = {.start = verb_sequence_transfer},
         [VERB_SLAB_OPEN] = {.start = verb_slab_open},
         [VERB_CACHE_DROP] = {.start = verb_cache_drop},
     };

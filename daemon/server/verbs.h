@@ -33,5 +33,5 @@ attnd_status call_get_sequence(struct call *call, attnd_error *error);
 attnd_status call_post_in_turn(struct call *call, attnd_status (*run)(struct task *task));
 
 /* verbs_prefix.c */
-verb_function verb_sequence_match, verb_sequence_reserve, verb_sequence_seal, verb_sequence_read,
-    verb_sequence_write, verb_slab_open, verb_cache_drop;
+verb_function verb_sequence_match, verb_sequence_reserve, verb_sequence_seal, verb_sequence_transfer,
+    verb_slab_open, verb_cache_drop;

@@ -134,8 +134,9 @@ static attnd_status run_transfer(struct task *task)
     return page_transfer_step(transfer, cache, step_end_ns(call), &task->error);
 }
 
-static attnd_status start_transfer(struct call *call, enum copy_direction direction, attnd_error *error)
+attnd_status verb_sequence_transfer(struct call *call, attnd_error *error)
 {
+    const enum copy_direction direction = call->verb == VERB_SEQUENCE_READ ? COPY_TO_HOST : COPY_TO_DEVICE;
     const struct arguments *arguments = &call->arguments;
 
     TRY(call_get_matched_sequence(call, error));
@@ -148,16 +149,6 @@ static attnd_status start_transfer(struct call *call, enum copy_direction direct
     TRY(call_get_bytes(call, call->transfer.count * cache->layer_count * cache->pages.bytes,
                        &call->transfer.host, error));
     return call_post_in_turn(call, run_transfer);
-}
-
-attnd_status verb_sequence_read(struct call *call, attnd_error *error)
-{
-    return start_transfer(call, COPY_TO_HOST, error);
-}
-
-attnd_status verb_sequence_write(struct call *call, attnd_error *error)
-{
-    return start_transfer(call, COPY_TO_DEVICE, error);
 }
 
 static attnd_status run_slab_open(struct task *task)

@@ -19,17 +19,8 @@ attnd_status call_make_sequence(struct call *call, struct queue *queue, const st
 
     TRY(sequence_new(&queue->object, &queue->worker->prefixes, shape, is_mappable, &sequence, error));
     call_set_made(call, HANDLE_SEQUENCE, &sequence->object);
-
-    const struct page_layout *layout = &sequence->cache.layout;
     call->results.shape = *shape;
-    call->results.layout = (attnd_page_layout){
-        .bytes = layout->bytes,
-        .k_row = layout->k_row,
-        .v_row = layout->v_row,
-        .v_offset = layout->v_offset,
-        .k_scale_offset = layout->k_scale_offset,
-        .v_scale_offset = layout->v_scale_offset,
-    };
+    call->results.layout = sequence->cache.layout;
     return ATTND_OK;
 }
 

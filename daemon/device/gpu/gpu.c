@@ -86,23 +86,16 @@ static attnd_status gpu_allocate_exported(struct device *device, uint64_t bytes,
 static attnd_status gpu_pin(struct device *device, void *host, uint64_t bytes, struct memory **memory,
                             attnd_error *error)
 {
-    struct mapping *mapping = NULL;
-
-    TRY(mapping_pin(&gpu_of(device)->card, host, bytes, &mapping, error));
-    *memory = &mapping->memory;
-    return ATTND_OK;
+    return mapping_pin(&gpu_of(device)->card, host, bytes, memory, error);
 }
 
 static attnd_status gpu_import(struct device *device, const struct import *import, struct memory **memory,
                                attnd_error *error)
 {
-    struct mapping *mapping = NULL;
     struct context previous;
 
     TRY(card_enter(&gpu_of(device)->card, &previous, error));
-    TRY(mapping_import(&gpu_of(device)->card, import, &mapping, error));
-    *memory = &mapping->memory;
-    return ATTND_OK;
+    return mapping_import(&gpu_of(device)->card, import, memory, error);
 }
 
 static void gpu_free(struct device *device, struct memory *memory)
@@ -302,11 +295,6 @@ attnd_status gpu_device_count(enum device_backend backend, const struct device_o
     struct driver driver;
 
     return driver_open(&driver, runtime_of(backend), library_of(backend, options), count, error);
-}
-
-void gpu_device_tune_environment(void)
-{
-    hip_tune_environment();
 }
 
 attnd_status gpu_device_is_integrated(enum device_backend backend, unsigned ordinal,

@@ -19,7 +19,7 @@ static int register_alias(const struct driver *driver, struct mapping *mapping)
     return code;
 }
 
-attnd_status mapping_pin(const struct card *card, void *host, uint64_t bytes, struct mapping **pinned,
+attnd_status mapping_pin(const struct card *card, void *host, uint64_t bytes, struct memory **pinned,
                          attnd_error *error)
 {
     AUTO_FREE struct mapping *mapping = malloc(sizeof *mapping);
@@ -42,7 +42,7 @@ attnd_status mapping_pin(const struct card *card, void *host, uint64_t bytes, st
     }
     if (card->driver.runtime->mirrors_pinned_pages)
         shm_lock(mapping->alias, bytes);
-    *pinned = TAKE(mapping);
+    *pinned = &TAKE(mapping)->memory;
     return ATTND_OK;
 }
 
@@ -96,7 +96,7 @@ static attnd_status import_ipc(const struct driver *driver, const struct import 
                      import->bytes, held);
 }
 
-attnd_status mapping_import(const struct card *card, const struct import *import, struct mapping **imported,
+attnd_status mapping_import(const struct card *card, const struct import *import, struct memory **imported,
                             attnd_error *error)
 {
     AUTO_FREE struct mapping *mapping = malloc(sizeof *mapping);
@@ -112,7 +112,7 @@ attnd_status mapping_import(const struct card *card, const struct import *import
     else
         TRY(import_ipc(&card->driver, import, mapping, error));
     mapping->memory.address = mapping->card_address;
-    *imported = TAKE(mapping);
+    *imported = &TAKE(mapping)->memory;
     return ATTND_OK;
 }
 

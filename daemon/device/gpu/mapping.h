@@ -22,9 +22,9 @@ struct mapping {
 };
 
 /* `host` is the start of a shared mapping. */
-attnd_status mapping_pin(const struct card *card, void *host, uint64_t bytes, struct mapping **pinned,
+attnd_status mapping_pin(const struct card *card, void *host, uint64_t bytes, struct memory **pinned,
                          attnd_error *error);
-attnd_status mapping_import(const struct card *card, const struct import *import, struct mapping **imported,
+attnd_status mapping_import(const struct card *card, const struct import *import, struct memory **imported,
                             attnd_error *error);
 
 /* The other way round: new memory that clients can map. It is not zeroed. */
