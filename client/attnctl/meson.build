@@ -2,11 +2,9 @@ jansson = dependency('jansson')
 
 attnctl_system_sources = files(os_name / 'clients.c', os_name / 'command_line.c', os_name / 'output.c', os_name / 'terminal.c')
 if is_windows
-  gnu_library = declare_dependency(include_directories: 'windows/include')
-  attnctl_system_sources += files('windows/doctor.c', 'windows/string.c')
+  attnctl_system_sources += files('windows/doctor.c')
   attnctl_system_dependencies = [card]
 else
-  gnu_library = []
   attnctl_system_sources += files('linux/doctor_files.c', 'linux/doctor_gpus.c')
   attnctl_system_dependencies = []
 endif
@@ -15,9 +13,9 @@ endif
 tensor_files_library = static_library(
   'tensor_files',
   files(os_name / 'file.c', 'files/npy.c', 'files/safetensors.c', 'files/stored.c'),
-  dependencies: [gnu_library, jansson, os, reference],
+  dependencies: [jansson, os, reference],
 )
-tensor_files = declare_dependency(link_with: tensor_files_library, dependencies: [gnu_library, jansson, os, reference])
+tensor_files = declare_dependency(link_with: tensor_files_library, dependencies: [jansson, os, reference])
 
 attnctl = executable(
   'attnctl',

@@ -2,7 +2,6 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "base/cleanup.h"
 #include "base/macros.h"
 #include "client/attnctl/flags.h"
 #include "client/attnctl/report.h"
@@ -119,8 +118,9 @@ static void print_value(const json_t *item, const char *field)
     const char *dot = field ? strchr(field, '.') : NULL;
 
     if (dot) {
-        AUTO_FREE char *outer = strndup(field, (size_t)(dot - field));
+        char outer[32];
 
+        snprintf(outer, sizeof outer, "%.*s", (int)(dot - field), field);
         item = json_object_get(item, outer);
         field = dot + 1;
     }

@@ -1,6 +1,7 @@
 #include "client/attnctl/report.h"
 
 #include <msgpack.h>
+#include <stdio.h>
 #include <string.h>
 
 #include "base/cleanup.h"
@@ -15,10 +16,13 @@ static json_t *convert(const msgpack_object *object);
 
 static json_t *convert_string(const char *bytes, size_t length)
 {
-    AUTO_FREE char *string = strndup(length ? bytes : "", length);
-    json_t *value = json_string(string);
+    json_t *value = length ? json_stringn(bytes, strnlen(bytes, length)) : json_string("");
+    struct text start;
 
-    return value || !string ? value : json_string(text_escape(string).string);
+    if (value)
+        return value;
+    snprintf(start.string, sizeof start.string, "%.*s", (int)length, bytes);
+    return json_string(text_escape(start.string).string);
 }
 
 static json_t *convert_array(const msgpack_object_array *items)

@@ -1,7 +1,6 @@
 #include "client/attnctl/files/safetensors.h"
 
 #include <ctype.h>
-#include <endian.h>
 #include <inttypes.h>
 #include <jansson.h>
 #include <string.h>
@@ -28,7 +27,7 @@ static uint64_t header_length(const void *bytes)
     uint64_t length;
 
     memcpy(&length, bytes, sizeof length);
-    return le64toh(length);
+    return length;
 }
 
 bool safetensors_recognise(const void *bytes, size_t size)
@@ -188,7 +187,7 @@ attnd_status safetensors_write(FILE *stream, const struct named_tensor *tensors,
         return error_no_memory(error);
 
     size_t length = ROUND_UP(strlen(text), 8);
-    fwrite(&(uint64_t){htole64(length)}, LENGTH_BYTES, 1, stream);
+    fwrite(&(uint64_t){length}, LENGTH_BYTES, 1, stream);
     fprintf(stream, "%-*s", (int)length, text);
     for (size_t i = 0; i < count; i++)
         if (tensor_bytes(sorted[i].tensor) > 0)

@@ -10,6 +10,8 @@
 #include "proto/op/error.h"
 #include "reference/element.h"
 
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "numbers are copied as most files have them");
+
 struct stored_tensor *stored_list_add(struct stored_list *list, const char *name)
 {
     if (list->count == list->capacity) {
@@ -45,8 +47,9 @@ static const char *describe_unknown(const unsigned char *bytes, size_t size)
 {
     if (size == 0)
         return "is empty; save it again";
-    if (starts_with(bytes, size, "PK\3\4") && memmem(bytes, MIN(size, 256), ".npy", 4))
-        return "is a NumPy .npz archive; unzip it and pass its files as NAME=FILE.npy";
+    for (size_t at = 0; starts_with(bytes, size, "PK\3\4") && at < MIN(size, 256); at++)
+        if (starts_with(bytes + at, size - at, ".npy"))
+            return "is a NumPy .npz archive; unzip it and pass its files as NAME=FILE.npy";
     if (starts_with(bytes, size, "PK\3\4") ||
         (size >= 2 && bytes[0] == 0x80 && bytes[1] >= 2 && bytes[1] <= 5))
         return "is a pickle, as torch.save writes, and loading one can run any code; save the tensors with "
@@ -104,9 +107,8 @@ void stored_tensor_read(const struct stored_tensor *tensor, attnd_dtype dtype, v
     attnd_tensor view = attnd_tensor_dense(tensor->dtype, tensor->rank, tensor->shape);
     size_t size = element_size(tensor->dtype);
     int64_t count = element_count(&view), stride = 1;
-    bool swap = tensor->big_endian != (__BYTE_ORDER__ == __ORDER_BIG_ENDIAN__);
 
-    if (count > 0 && !swap && !tensor->column_major && dtype == tensor->dtype) {
+    if (count > 0 && !tensor->big_endian && !tensor->column_major && dtype == tensor->dtype) {
         memcpy(destination, tensor->data, (size_t)count * size);
         return;
     }
@@ -119,7 +121,7 @@ void stored_tensor_read(const struct stored_tensor *tensor, attnd_dtype dtype, v
         unsigned char element[8];
 
         for (size_t byte = 0; byte < size; byte++)
-            element[byte] = source[swap ? size - 1 - byte : byte];
+            element[byte] = source[tensor->big_endian ? size - 1 - byte : byte];
         if (dtype == tensor->dtype)
             memcpy(target, element, size);
         else
