@@ -37,7 +37,7 @@ class Row:
         self.errors[side] = str(error).strip().partition("\n")[0] or type(error).__name__
 
 
-def _seconds(step: Step, count: int, device: torch.device) -> float:
+def seconds_each(step: Step, count: int, device: torch.device) -> float:
     wait: Step = torch.cuda.synchronize if device.type == "cuda" else lambda: None
     wait()
     start = time.perf_counter()
@@ -49,9 +49,9 @@ def _seconds(step: Step, count: int, device: torch.device) -> float:
 
 def microseconds(steps: dict[str, Step], device: torch.device) -> dict[str, float]:
     """The median time of each side's step. Each must have run before, so that nothing is left to compile."""
-    counts = {side: max(1, round(TURN_SECONDS / _seconds(step, 1, device))) for side, step in steps.items()}
+    counts = {side: max(1, round(TURN_SECONDS / seconds_each(step, 1, device))) for side, step in steps.items()}
     times: dict[str, list[float]] = {side: [] for side in steps}
     for _ in range(ROUNDS):
         for side, step in steps.items():
-            times[side].append(_seconds(step, counts[side], device))
+            times[side].append(seconds_each(step, counts[side], device))
     return {side: statistics.median(seconds) * 1e6 for side, seconds in times.items()}
