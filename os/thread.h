@@ -6,7 +6,6 @@
 #include <stdint.h>
 
 /* These act on the calling thread. */
-void thread_set_name(const char *name);
 void thread_yield(void);
 void thread_sleep(uint64_t ns);
 unsigned thread_available_cores(void);

@@ -276,7 +276,7 @@ static attnd_status outgoing_send(attnd_client *client, struct outgoing *outgoin
     struct wait wait = wait_begin(client);
     struct wire_writer writer;
 
-    while (client->generation == generation) {
+    while (client->socket != OS_NO_SOCKET && client->generation == generation) {
         TRY(outgoing_encode(client, outgoing, id, &writer, error));
 
         enum packet_result result = packet_send(client->socket, writer.data, writer.length,
@@ -294,8 +294,6 @@ static attnd_status outgoing_send(attnd_client *client, struct outgoing *outgoin
 attnd_status request_send(attnd_client *client, struct outgoing *outgoing, attnd_request *request,
                           attnd_error *error)
 {
-    if (client->socket == OS_NO_SOCKET)
-        return requests_explain_interruption(client, error);
     request->client = client;
     request->verb = outgoing->verb;
     request->results.fd = OS_NO_HANDLE;
@@ -367,7 +365,5 @@ attnd_status request_outcome(const attnd_request *request, attnd_error *error)
 
 attnd_status request_notify(attnd_client *client, struct outgoing *outgoing, attnd_error *error)
 {
-    if (client->socket == OS_NO_SOCKET)
-        return requests_explain_interruption(client, error);
     return outgoing_send(client, outgoing, 0, error);
 }

@@ -151,7 +151,7 @@ static void *disk_main(void *context)
     struct disk *disk = context;
     struct disk_job *job;
 
-    thread_set_name("attnd-disk");
+    pthread_setname_np(pthread_self(), "attnd-disk");
     while (disk_wait(disk, &job)) {
         if (job)
             disk_do(disk, job);

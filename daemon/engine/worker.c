@@ -359,7 +359,7 @@ static void *worker_main(void *context)
     struct startup *startup = context;
     struct worker *worker = startup->worker;
 
-    thread_set_name("attnd-worker");
+    pthread_setname_np(pthread_self(), "attnd-worker");
 
     attnd_status status = worker_open_device(worker, startup->setup, &startup->error);
     sem_post(&startup->done);

@@ -89,7 +89,7 @@ static void *helper_main(void *argument)
     struct helper *helper = argument;
     struct team *team = helper->team;
 
-    thread_set_name("attnd-cpu");
+    pthread_setname_np(pthread_self(), "attnd-cpu");
     for (uint32_t calls = 0; !atomic_load(&team->ending); calls = helper_wait(team, calls)) {
         if (!team_join(team))
             continue;

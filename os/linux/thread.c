@@ -17,11 +17,6 @@ struct cores {
     cpu_set_t sets[CORES_MAX / CPU_SETSIZE];
 };
 
-void thread_set_name(const char *name)
-{
-    pthread_setname_np(pthread_self(), name);
-}
-
 void thread_yield(void)
 {
     sched_yield();

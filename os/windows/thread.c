@@ -11,11 +11,6 @@
 #define CREATE_WAITABLE_TIMER_HIGH_RESOLUTION 2
 #endif
 
-void thread_set_name(const char *name)
-{
-    pthread_setname_np(pthread_self(), name);
-}
-
 void thread_yield(void)
 {
     SwitchToThread();
