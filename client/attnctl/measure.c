@@ -3,14 +3,21 @@
 #include <string.h>
 
 #include "base/cleanup.h"
+#include "base/macros.h"
 #include "client/attnctl/clients.h"
 #include "client/attnctl/progress.h"
-#include "client/attnctl/samples.h"
 #include "os/clock.h"
 #include "os/thread.h"
 #include "proto/op/error.h"
 
 #define MIN_RUNS 3
+#define SAMPLES_KEPT (1 << 18)
+
+/* The latest times that were measured. It holds no pointer, so processes can share one. */
+struct samples {
+    uint64_t count; /* of all that were added */
+    float us[SAMPLES_KEPT];
+};
 
 /* What one client saw while it repeated the op. */
 struct timing {
@@ -27,6 +34,30 @@ struct together {
     struct timing timings[];
 };
 
+static void samples_add(struct samples *samples, uint64_t ns)
+{
+    samples->us[samples->count++ % SAMPLES_KEPT] = (float)ns / 1000;
+}
+
+static size_t samples_kept(const struct samples *samples)
+{
+    return MIN(samples->count, SAMPLES_KEPT);
+}
+
+static int compare_floats(const void *a, const void *b)
+{
+    float first = *(const float *)a, second = *(const float *)b;
+
+    return (first > second) - (first < second);
+}
+
+/* The value that `fraction` of these lie below. It sorts them. */
+static double quantile(float *us, size_t count, double fraction)
+{
+    qsort(us, count, sizeof *us, compare_floats);
+    return count ? us[MIN((size_t)(fraction * (double)count), count - 1)] : 0;
+}
+
 static bool goes_on(const struct samples *samples, uint64_t start, uint64_t duration_ns, const char *activity)
 {
     uint64_t elapsed = clock_ns() - start;
@@ -38,7 +69,7 @@ static bool goes_on(const struct samples *samples, uint64_t start, uint64_t dura
 
 static void set_median(json_t *figures, const char *name, struct samples *samples)
 {
-    json_object_set_new(figures, name, json_real(samples_quantile(samples->us, samples_kept(samples), 0.5)));
+    json_object_set_new(figures, name, json_real(quantile(samples->us, samples_kept(samples), 0.5)));
 }
 
 static attnd_status time_device(const struct workload *workload, uint64_t duration_ns, json_t *figures,
@@ -126,8 +157,8 @@ static attnd_status timings_summarise(const struct timing *timings, size_t count
     json_object_set_new(figures, "device", json_string(timings->device.name));
     json_object_set_new(figures, "model", json_string(timings->device.model));
     json_object_set_new(figures, "runs", json_integer((json_int_t)runs));
-    json_object_set_new(figures, "round_trip_us", json_real(samples_quantile(us, kept, 0.5)));
-    json_object_set_new(figures, "p99_us", json_real(samples_quantile(us, kept, 0.99)));
+    json_object_set_new(figures, "round_trip_us", json_real(quantile(us, kept, 0.5)));
+    json_object_set_new(figures, "p99_us", json_real(quantile(us, kept, 0.99)));
     json_object_set_new(figures, "ops_per_s", json_real((double)runs * NS_PER_S / (double)(end - start)));
     json_object_set_new(figures, "mean_batch", json_real((double)batched / (double)runs));
     return ATTND_OK;

@@ -35,7 +35,6 @@ attnctl = executable(
     'prefixes.c',
     'progress.c',
     'report.c',
-    'samples.c',
     'spot_check.c',
     'status.c',
     'submit.c',
