@@ -1,7 +1,7 @@
 #include "daemon/log.h"
 #include "daemon/service.h"
 
-/* A restart would not mend this, and the units know it. */
+/* The units do not restart the daemon after this status, since it would fail again. */
 #define EXIT_USAGE 2
 
 int main(int argc, char **argv)

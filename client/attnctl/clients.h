@@ -11,7 +11,7 @@ void clients_memory_free(void *memory, size_t bytes);
 /* It must call clients_await_others() once. */
 typedef void client_main(void *context, unsigned index);
 
-/* Returns once every client that it could start is ready or dead, and has been let go. */
+/* Returns once every client that it could start has died, or is ready and has been told to begin. */
 attnd_status clients_start(unsigned count, client_main *run, void *context, attnd_error *error);
 
 /* For a client. False if another was not ready, or could not be started. */

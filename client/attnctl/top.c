@@ -84,7 +84,7 @@ static void print_client(const struct change *client)
 }
 
 /* How many more lines fit on the screen below `used` ones. */
-static size_t room_below(size_t used)
+static size_t lines_left(size_t used)
 {
     const size_t rows = terminal_rows();
 
@@ -111,9 +111,9 @@ static attnd_status print_frame(const json_t *now, const json_t *before, attnd_e
         print_device(&change);
         lines++;
     }
-    lines += prefixes_print(now, before, room_below(lines) / 2);
+    lines += prefixes_print(now, before, lines_left(lines) / 2);
     puts("\n     PID    UID DEVICE%    REQ/S  LATENCY QUEUED    DEVICE     CACHE    SHARED  NAME");
-    count = MIN(count, room_below(lines));
+    count = MIN(count, lines_left(lines));
     for (size_t i = 0; i < count; i++)
         print_client(&clients[i]);
     return fflush(stdout) == 0 ? ATTND_OK : error_from_errno(error, "cannot write the output");

@@ -15,7 +15,7 @@ attnd_status folder_open(struct folder *folder, const char *cache_dir, attnd_err
 void folder_close(struct folder *folder);
 
 /* How many bytes may be written before the file system comes near to being full. Negative if it is. */
-int64_t folder_room(const struct folder *folder);
+int64_t folder_spare_bytes(const struct folder *folder);
 
 /* The file appears whole or not at all, if the process is killed. */
 attnd_status folder_write(const struct folder *folder, const struct entry *entry, const void *pages,

@@ -89,7 +89,7 @@ void folder_close(struct folder *folder)
 }
 
 /* A file system that does not tell its size has room until a write fails. */
-int64_t folder_room(const struct folder *folder)
+int64_t folder_spare_bytes(const struct folder *folder)
 {
     struct statvfs system;
 

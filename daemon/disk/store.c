@@ -74,7 +74,7 @@ static attnd_status adopt_file(void *context, const struct entry_id *id, attnd_e
     return ATTND_OK;
 }
 
-/* A kill, a loss of power or a person may have left the index and the files at odds. */
+/* A kill, a loss of power or a person may have left an index that does not match the files. */
 static attnd_status store_open_index(struct store *store, attnd_error *error)
 {
     TRY(index_open(&store->folder, &store->index, error));
@@ -114,7 +114,7 @@ static attnd_status store_forget(struct store *store, const struct entry_id *id,
 static attnd_status store_make_room(struct store *store, uint64_t bytes, const struct entry_id *kept,
                                     attnd_error *error)
 {
-    const int64_t room = folder_room(&store->folder), held = (int64_t)index_bytes(store->index);
+    const int64_t room = folder_spare_bytes(&store->folder), held = (int64_t)index_bytes(store->index);
     const int64_t limit = (int64_t)MIN(store->limit, INT64_MAX / 2);
     const bool is_disk_full = bytes > 0 && room < limit - held;
     const int64_t most = (is_disk_full ? held + room : limit) - (int64_t)bytes;

@@ -149,7 +149,7 @@ void engine_collect(struct engine *engine)
 }
 
 /* After a long gap between checks the whole process may have been frozen, as it is around a suspend, and that
- * time is not held against a worker. */
+ * time does not count towards a worker's timeout. */
 attnd_status engine_check_health(struct engine *engine, attnd_error *error)
 {
     uint64_t now = clock_ns();

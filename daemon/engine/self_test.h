@@ -1,6 +1,4 @@
-/* The self-test on one of the daemon's devices, before it serves anyone. It runs on the thread that opened
- * it.
- */
+/* The self-test on one of the daemon's devices, before it serves anyone, on the thread that opened it. */
 #pragma once
 
 #include "daemon/device/device.h"

@@ -2,7 +2,7 @@
  * user can hit or time another's prefixes. An index holds models, and their blocks: a block is PAGE_ROWS
  * tokens of every layer, either as pages on the device or as a copy in host memory.
  *
- * A block that no sequence holds is idle, and waits in its tier's list to be evicted. Sequences let go of
+ * A block that no sequence holds is idle, and waits in its tier's list to be evicted. Sequences release
  * their last block first, so a block is evicted before those that lead up to it.
  *
  * All of it belongs to the device's worker. Another thread may read the models under the lock. */
@@ -116,7 +116,7 @@ struct prefix_block *prefix_block_hold(struct prefix_block *block);
 /* If it is then idle, it is the last to be evicted, or with `is_wanted` false the first. NULL is allowed. */
 void prefix_block_release(struct prefix_block *block, bool is_wanted);
 
-/* Frees it, at once or when its last holder lets go. */
+/* Frees it, at once or when its last holder releases it. */
 void prefix_block_drop(struct prefix_block *block);
 
 /* Moves it to the host tier. It takes `copy`, which is from malloc(). */

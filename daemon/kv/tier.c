@@ -96,8 +96,8 @@ static attnd_status demote(struct prefix_block *block, attnd_error *error)
     return ATTND_OK;
 }
 
-/* Only a user's own blocks count against that user's quota. For the device as a whole, whoever has most
- * gives. */
+/* Only a user's own blocks count against that user's quota. For the device as a whole, the user with the
+ * most idle pages loses them. */
 static struct prefix_index *choose_index(struct prefix_cache *cache, const struct account *account,
                                          uint64_t bytes)
 {

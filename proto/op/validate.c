@@ -17,8 +17,8 @@ struct validation {
     const attnd_op *op;
     struct op_shape *shape;
     attnd_error *error;
-    struct operand q, k,
-        v; /* in an append, q is k_new; with the daemon's sequences, k and v describe those */
+    /* In an append, q is k_new. With the daemon's sequences, k and v describe those. */
+    struct operand q, k, v;
 };
 
 static attnd_status check_tensors(const struct op *op, attnd_error *error)

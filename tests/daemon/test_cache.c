@@ -545,7 +545,7 @@ START_TEST(a_killed_client_leaves_nothing)
 
         start();
         grow(&first, 0, 100);
-        ASSERT_OK(attnd_sequence_publish(first.sequence, "doomed", &error));
+        ASSERT_OK(attnd_sequence_publish(first.sequence, "abandoned", &error));
         step_init(&step, ATTND_BF16, 200, MIRRORS(&first));
         for (int i = 0; i < 5; i++)
             ASSERT_OK(attnd_submit(client, &step.op, &request, &error));

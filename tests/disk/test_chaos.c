@@ -10,7 +10,7 @@
 #include "os/handle.h"
 #include "tests/disk/place.h"
 #include "tests/disk/prompt.h"
-#include "tests/service/doom.h"
+#include "tests/service/chaos.h"
 #include "tests/service/witnesses.h"
 
 #define VICTIMS_AT_ONCE 3
@@ -23,27 +23,27 @@
 static struct place place;
 static unsigned seed;
 
-static attnd_status compute_any(attnd_client *client, unsigned *dice, int64_t *found, attnd_error *error)
+static attnd_status compute_any(attnd_client *client, unsigned *draw, int64_t *found, attnd_error *error)
 {
-    struct prompt prompt = {.model = (uint8_t)(rand_r(dice) % 2)};
+    struct prompt prompt = {.model = (uint8_t)(rand_r(draw) % 2)};
 
     prompt.window = prompt.model ? 150 : 0;
-    prompt.path = (unsigned)rand_r(dice);
-    prompt.blocks = rand_r(dice) % 14 + 1;
-    if (!prompt.window && rand_r(dice) % 10 == 0)
+    prompt.path = (unsigned)rand_r(draw);
+    prompt.blocks = rand_r(draw) % 14 + 1;
+    if (!prompt.window && rand_r(draw) % 10 == 0)
         prompt.blocks = PROMPT_MOST_BLOCKS;
-    return prompt_compute(client, &prompt, prompt.blocks < 20 && rand_r(dice) % 2, found, error);
+    return prompt_compute(client, &prompt, prompt.blocks < 20 && rand_r(draw) % 2, found, error);
 }
 
 static void witness(unsigned index, bool expects_restarts)
 {
     attnd_client *client = daemon_connect(&place.supervisor.daemon);
-    unsigned dice = seed + index;
+    unsigned draw = seed + index;
 
     while (!atomic_load(&witnesses->may_leave)) {
         attnd_error error = ATTND_ERROR_INIT;
         int64_t found = 0;
-        attnd_status status = compute_any(client, &dice, &found, &error);
+        attnd_status status = compute_any(client, &draw, &found, &error);
 
         atomic_fetch_add(&witnesses->found_blocks, (unsigned)found);
         if (status == ATTND_OK)
@@ -59,7 +59,7 @@ static void witness(unsigned index, bool expects_restarts)
 
 static void start(bool expects_restarts)
 {
-    seed = doom_number("ATTND_TEST_SEED", 1);
+    seed = chaos_setting("ATTND_TEST_SEED", 1);
     place_open(&place);
     place_spawn(&place, SMALL_TIERS);
     witnesses_start(witness, expects_restarts);
@@ -129,15 +129,15 @@ static void damage_index(void)
     damage(path, path);
 }
 
-static _Noreturn void victim(unsigned dice)
+static _Noreturn void victim(unsigned draw)
 {
-    doom_self(dice);
+    chaos_kill_self_later(draw);
 
     attnd_client *client = daemon_connect(&place.supervisor.daemon);
     for (;;) {
         attnd_error error = ATTND_ERROR_INIT;
         int64_t found;
-        attnd_status status = rand_r(&dice) % 200 ? compute_any(client, &dice, &found, &error)
+        attnd_status status = rand_r(&draw) % 200 ? compute_any(client, &draw, &found, &error)
                                                   : attnd_cache_drop(client, NULL, &error);
 
         if (status != ATTND_OK && status != ATTND_QUOTA)
@@ -147,18 +147,18 @@ static _Noreturn void victim(unsigned dice)
 
 START_TEST(clients_are_killed_beside_others)
 {
-    unsigned count = doom_number("ATTND_TEST_VICTIMS", 150);
+    unsigned count = chaos_setting("ATTND_TEST_VICTIMS", 150);
     pid_t pids[VICTIMS_AT_ONCE] = {0};
 
     start(false);
     for (unsigned i = 0; i < count + VICTIMS_AT_ONCE; i++) {
-        unsigned dice = (unsigned)rand_r(&seed);
+        unsigned draw = (unsigned)rand_r(&seed);
         pid_t *pid = &pids[i % VICTIMS_AT_ONCE];
 
         if (*pid)
             ck_assert_int_eq(process_wait(*pid), 128 + SIGKILL);
         if (i < count && (*pid = process_fork((uid_t)-1)) == 0)
-            victim(dice);
+            victim(draw);
         if (i % 10 == 0)
             damage_entries(2);
     }
@@ -170,7 +170,7 @@ END_TEST
 START_TEST(the_daemon_is_killed_under_load)
 {
     start(true);
-    for (unsigned kills = doom_number("ATTND_TEST_KILLS", 10); kills > 0; kills--) {
+    for (unsigned kills = chaos_setting("ATTND_TEST_KILLS", 10); kills > 0; kills--) {
         usleep((useconds_t)(rand_r(&seed) % 30000));
         place_end(&place, kills % 4 ? SIGKILL : SIGTERM);
         damage_entries(3);

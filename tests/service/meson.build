@@ -1,5 +1,5 @@
 service_support = declare_dependency(
-  link_with: static_library('service_support', 'doom.c', 'scenario.c', 'supervisor.c', 'witnesses.c', dependencies: support),
+  link_with: static_library('service_support', 'chaos.c', 'scenario.c', 'supervisor.c', 'witnesses.c', dependencies: support),
   dependencies: support,
 )
 

@@ -6,7 +6,7 @@
 #include <sys/wait.h>
 
 #include "base/macros.h"
-#include "tests/service/doom.h"
+#include "tests/service/chaos.h"
 #include "tests/service/scenario.h"
 #include "tests/service/supervisor.h"
 #include "tests/service/witnesses.h"
@@ -41,7 +41,7 @@ static void witness(unsigned index, bool expects_restarts)
 
 static void start(bool expects_restarts)
 {
-    seed = doom_number("ATTND_TEST_SEED", 1);
+    seed = chaos_setting("ATTND_TEST_SEED", 1);
     supervisor_start(&supervisor, NULL);
     witnesses_start(witness, expects_restarts);
 }
@@ -56,21 +56,21 @@ static void finish(void)
 }
 
 /* Some leave requests in flight, whose replies they never collect. */
-static _Noreturn void victim(unsigned dice)
+static _Noreturn void victim(unsigned draw)
 {
     struct scenario scenario;
     attnd_request *request;
 
-    doom_self(dice);
-    ASSERT_OK(scenario_open(&scenario, supervisor.daemon.socket, dice, &error));
+    chaos_kill_self_later(draw);
+    ASSERT_OK(scenario_open(&scenario, supervisor.daemon.socket, draw, &error));
     for (;;) {
-        for (unsigned i = 0; i < dice % 7; i++)
+        for (unsigned i = 0; i < draw % 7; i++)
             ASSERT_OK(attnd_submit(scenario.client, &scenario.op, &request, &error));
         ASSERT_OK(scenario_run(&scenario, &error));
     }
 }
 
-static void bury(pid_t pid)
+static void expect_killed(pid_t pid)
 {
     int status;
 
@@ -79,18 +79,18 @@ static void bury(pid_t pid)
 
 START_TEST(clients_are_killed_beside_others)
 {
-    unsigned count = doom_number("ATTND_TEST_VICTIMS", 300);
+    unsigned count = chaos_setting("ATTND_TEST_VICTIMS", 300);
     pid_t pids[VICTIMS_AT_ONCE] = {0};
 
     start(false);
     for (unsigned i = 0; i < count + VICTIMS_AT_ONCE; i++) {
-        unsigned dice = (unsigned)rand_r(&seed);
+        unsigned draw = (unsigned)rand_r(&seed);
         pid_t *pid = &pids[i % VICTIMS_AT_ONCE];
 
         if (*pid)
-            bury(*pid);
+            expect_killed(*pid);
         if (i < count && (*pid = process_fork((uid_t)-1)) == 0)
-            victim(dice);
+            victim(draw);
     }
     finish();
 }
@@ -100,7 +100,7 @@ END_TEST
 START_TEST(the_daemon_is_killed_under_load)
 {
     start(true);
-    for (unsigned kills = doom_number("ATTND_TEST_KILLS", 12); kills > 0; kills--) {
+    for (unsigned kills = chaos_setting("ATTND_TEST_KILLS", 12); kills > 0; kills--) {
         usleep((useconds_t)(rand_r(&seed) % 5000));
         ck_assert_int_eq(kill(supervisor.daemon.pid, kills % 4 ? SIGKILL : SIGTERM), 0);
         ck_assert_int_eq(daemon_wait(&supervisor.daemon), kills % 4 ? 128 + SIGKILL : 0);

@@ -69,7 +69,7 @@ START_TEST(holes_count_against_the_quota)
 END_TEST
 
 /* Runs `meddle` over and over in a process of its own. */
-static pid_t meddler_start(void (*meddle)(void *context, unsigned dice), void *context)
+static pid_t meddler_start(void (*meddle)(void *context, unsigned draw), void *context)
 {
     pid_t pid = process_fork((uid_t)-1);
 
@@ -84,9 +84,9 @@ static void meddler_stop(pid_t pid)
     ck_assert(kill(pid, SIGKILL) == 0 && daemon_wait(&(struct daemon){.pid = pid}) == 128 + SIGKILL);
 }
 
-static void punch_hole(void *context, unsigned dice)
+static void punch_hole(void *context, unsigned draw)
 {
-    const attnd_tensor *tensor = &((const attnd_tensor *)context)[dice % 4];
+    const attnd_tensor *tensor = &((const attnd_tensor *)context)[draw % 4];
 
     madvise(tensor->data, sample_bytes(tensor), MADV_REMOVE);
     usleep(100);
@@ -108,11 +108,11 @@ START_TEST(holes_may_be_punched_under_an_op)
 END_TEST
 
 /* Mostly a value that passes the check, so that there is a check to outrun. */
-static void flip_entry(void *context, unsigned dice)
+static void flip_entry(void *context, unsigned draw)
 {
-    volatile int32_t *entry = &((int32_t *)context)[dice % 2];
+    volatile int32_t *entry = &((int32_t *)context)[draw % 2];
 
-    *entry = dice & 2 ? INT32_MAX / 2 : INT32_MIN / 2;
+    *entry = draw & 2 ? INT32_MAX / 2 : INT32_MIN / 2;
     for (unsigned i = 0; i < 4; i++)
         *entry = 1;
 }
@@ -157,9 +157,9 @@ START_TEST(tables_may_change_under_an_op)
 }
 END_TEST
 
-static void scribble_on_lane(void *context, unsigned dice)
+static void scribble_on_lane(void *context, unsigned draw)
 {
-    ((volatile uint32_t *)context)[dice % 2 ? 0 : dice / 2 % (sizeof(struct lane) / sizeof(uint32_t))] = dice;
+    ((volatile uint32_t *)context)[draw % 2 ? 0 : draw / 2 % (sizeof(struct lane) / sizeof(uint32_t))] = draw;
     usleep(20);
 }
 

@@ -28,6 +28,7 @@ for unit in attnd attnd@; do
     grep -q '^Environment=.*--idle-exit' "$folder/$unit.service"
     systemd-analyze security --offline=true --threshold=20 "$folder/$unit.service" | tail -n 1
 done
+XDG_RUNTIME_DIR=$folder systemd-analyze security --user --offline=true --threshold=62 "$folder/user/attnd.service" | tail -n 1
 
 export ATTND_SOCKET=$folder/attnd.sock
 systemd-socket-activate --seqpacket --listen "$ATTND_SOCKET" "$ATTND" --device cpu --config "$2" 2>"$folder/log" &

@@ -46,7 +46,7 @@ void check_limits(struct check *check)
     (void)check;
 }
 
-/* Connecting tells. */
+/* A pipe has no permissions to look at beforehand. A refusal shows when the doctor connects. */
 bool check_socket_access(struct check *check, const char *path)
 {
     (void)check, (void)path;

@@ -105,7 +105,7 @@ class Session:
         return action(self.connection())
 
     def why_unusable(self) -> str | None:
-        """Connects if need be, and gives a private daemon's last words if its device failed the self-test."""
+        """Connects if need be, and gives a private daemon's error if its device failed the self-test."""
         if self._connection is None and self._self_test_failure is None:
             try:
                 self.connection()

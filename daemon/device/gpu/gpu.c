@@ -106,7 +106,7 @@ static void gpu_free(struct device *device, struct memory *memory)
         pool_give(&gpu->pool, CONTAINER_OF(memory, struct block, memory));
         return;
     }
-    /* Whoever evicted its pages is waiting for the room. */
+    /* A slab is freed at once: the allocation that evicted its pages is waiting for the memory. */
     if (memory->kind == MEMORY_EXPORTED) {
         mapping_free(&gpu->card, mapping_of(memory));
         return;

@@ -49,7 +49,9 @@ def seconds_each(step: Step, count: int, device: torch.device) -> float:
 
 def microseconds(steps: dict[str, Step], device: torch.device) -> dict[str, float]:
     """The median time of each side's step. Each must have run before, so that nothing is left to compile."""
-    counts = {side: max(1, round(TURN_SECONDS / seconds_each(step, 1, device))) for side, step in steps.items()}
+    counts = {
+        side: max(1, round(TURN_SECONDS / seconds_each(step, 1, device))) for side, step in steps.items()
+    }
     times: dict[str, list[float]] = {side: [] for side in steps}
     for _ in range(ROUNDS):
         for side, step in steps.items():

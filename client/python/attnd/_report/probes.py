@@ -102,13 +102,13 @@ def _pass_both_ways(
         sys.exit("the daemon reads other bytes than this process wrote")
 
 
-def _lend(card: Card, client: Client, address: c_void_p, **shared: Any) -> None:
+def _share_with_daemon(card: Card, client: Client, address: c_void_p, **shared: Any) -> None:
     device = _abi.Device()
     _abi.call(client.library.attnd_queue_device, client.handle, None, device)
     request = _abi.Import(bytes=_BYTES, pci_address=device.pci_address, **shared)
-    lent = Buffer(client, _abi.make(client.library.attnd_buffer_import, client.handle, request), 0, _BYTES)
+    view = Buffer(client, _abi.make(client.library.attnd_buffer_import, client.handle, request), 0, _BYTES)
     _pass_both_ways(
-        card, client, address, lambda host: _copy(client, lent, host), lambda host: _copy(client, host, lent)
+        card, client, address, lambda host: _copy(client, view, host), lambda host: _copy(client, host, view)
     )
 
 
@@ -121,14 +121,14 @@ def _descriptor(card: Card, client: Client) -> None:
     card.hip("hipMemMap", address, size, c_size_t(0), handle, no_flags)
     card.hip("hipMemSetAccess", address, size, access, c_size_t(1))
     card.hip("hipMemExportToShareableHandle", byref(fd), handle, _DESCRIPTOR, no_flags)
-    _lend(card, client, address, fd=fd.value)
+    _share_with_daemon(card, client, address, fd=fd.value)
 
 
 def _handle(card: Card, client: Client) -> None:
     address, handle = c_void_p(), ctypes.create_string_buffer(64)
     card.hip("hipMalloc", byref(address), c_size_t(_BYTES))
     card.hip("hipIpcGetMemHandle", handle, address)
-    _lend(card, client, address, fd=-1, ipc_handle=ctypes.addressof(handle))
+    _share_with_daemon(card, client, address, fd=-1, ipc_handle=ctypes.addressof(handle))
 
 
 def _pages(card: Card, client: Client) -> None:

@@ -1,4 +1,4 @@
-#include "tests/service/doom.h"
+#include "tests/service/chaos.h"
 
 #include <signal.h>
 #include <stdlib.h>
@@ -6,17 +6,17 @@
 
 #include "os/clock.h"
 
-unsigned doom_number(const char *variable, unsigned fallback)
+unsigned chaos_setting(const char *variable, unsigned fallback)
 {
     const char *text = getenv(variable);
 
     return text ? (unsigned)strtoul(text, NULL, 10) : fallback;
 }
 
-void doom_self(unsigned dice)
+void chaos_kill_self_later(unsigned draw)
 {
     struct sigevent death = {.sigev_notify = SIGEV_SIGNAL, .sigev_signo = SIGKILL};
-    uint64_t life_ns = (uint64_t)(dice % 1000 + 1000) * 16 << dice / 1000 % 11;
+    uint64_t life_ns = (uint64_t)(draw % 1000 + 1000) * 16 << draw / 1000 % 11;
     timer_t timer;
 
     if (timer_create(CLOCK_MONOTONIC, &death, &timer) < 0 ||
