@@ -97,12 +97,17 @@ foreach family : amd_families
   endforeach
 endforeach
 
+# The tests spend nine tenths of the kernels' time in these classes, and in the modules that have no class.
+# The others would take longer to optimise than they take to run.
+much_run = ['64', '64_general', 'fallback']
+
 foreach build : gpu_builds
   if build['target'] not in standin_targets
     continue
   endif
   target = built_as[build['target']]
   stem = build['name'] + '.' + target
+  variant = build['name'].split('_fp16_')[-1].split('_bf16_')[-1].split('_fp32_')[-1]
   object = custom_target(
     input: build['source'],
     output: stem + '.o',
@@ -111,6 +116,7 @@ foreach build : gpu_builds
       gpu_compiler,
       gpu_c_flags,
       standin_kernel_flags,
+      variant in much_run or variant == build['name'] ? [] : ['-O0', '-DKERNEL_INLINE=static inline'],
       build['defines'],
       '-D__@0@__'.format(target),
       ['-MD', '-MF', '@DEPFILE@', '-c', '@INPUT@', '-o', '@OUTPUT@'],
