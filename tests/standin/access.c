@@ -6,10 +6,11 @@
 #include "tests/standin/lds.h"
 #include "tests/standin/region.h"
 
-static struct {
+/* The regions that the running launch has touched, the latest first. */
+static struct span {
     const char *address;
     size_t bytes;
-} recent[8];
+} recent[32];
 static unsigned recent_count;
 static const char *last_stored; /* the last byte of the last store to global memory */
 
@@ -20,44 +21,56 @@ void access_spoil_last_store(void)
 
 void access_forget_regions(void)
 {
-    memset(recent, 0, sizeof(recent));
+    recent[0] = (struct span){0};
+    recent_count = 0;
+}
+
+static struct span region_span(const char *address, size_t bytes, bool is_write)
+{
+    pthread_mutex_lock(&call_lock);
+    const struct region *region = region_on_card(address, bytes);
+    if (!region)
+        block_abort("%s %zu bytes at %p, which is not within any allocation", is_write ? "writes" : "reads",
+                    bytes, (const void *)address);
+    struct span span = {region->address, region->bytes};
+    pthread_mutex_unlock(&call_lock);
+    return span;
 }
 
 static void check_global(const char *address, size_t bytes, bool is_write)
 {
     const struct launch *launch = block.launch;
     const struct standin_module *module = launch->kernel->module;
+    unsigned place = 0;
 
-    if (is_write)
-        last_stored = address + bytes - 1;
-    for (unsigned i = 0; i < ARRAY_SIZE(recent); i++)
-        if (bytes_within(address, bytes, recent[i].address, recent[i].bytes))
-            return;
     if (!is_write && (bytes_within(address, bytes, launch->arguments, launch->argument_bytes) ||
                       bytes_within(address, bytes, module->begin, (size_t)(module->end - module->begin))))
         return;
+    while (place < recent_count && !bytes_within(address, bytes, recent[place].address, recent[place].bytes))
+        place++;
 
-    pthread_mutex_lock(&call_lock);
-    const struct region *region = region_on_card(address, bytes);
-    if (!region)
-        block_abort("%s %zu bytes at %p, which is not within any allocation", is_write ? "writes" : "reads",
-                    bytes, (const void *)address);
-    unsigned slot = recent_count++ % ARRAY_SIZE(recent);
-    recent[slot].address = region->address;
-    recent[slot].bytes = region->bytes;
-    pthread_mutex_unlock(&call_lock);
+    struct span found = place < recent_count ? recent[place] : region_span(address, bytes, is_write);
+    if (place == ARRAY_SIZE(recent))
+        place--;
+    recent_count = MAX(recent_count, place + 1);
+    for (; place > 0; place--)
+        recent[place] = recent[place - 1];
+    recent[0] = found;
 }
 
 static inline __attribute__((always_inline)) void check(const char *address, size_t bytes, bool is_write)
 {
     if ((uintptr_t)address - (uintptr_t)block.stacks < block.stack_bytes || bytes == 0)
         return;
-    ptrdiff_t offset = (ptrdiff_t)((uintptr_t)address - (uintptr_t)gpu_shared);
-    if ((size_t)offset >= LDS_BYTES) {
-        check_global(address, bytes, is_write);
+    size_t offset = (uintptr_t)address - (uintptr_t)gpu_shared;
+    if (offset < LDS_BYTES) {
+        lds_check(offset, bytes, is_write);
         return;
     }
-    lds_check((size_t)offset, bytes, is_write);
+    if (is_write)
+        last_stored = address + bytes - 1;
+    if (!bytes_within(address, bytes, recent[0].address, recent[0].bytes))
+        check_global(address, bytes, is_write);
 }
 
 #define HOOK(type, name, ...)                  \

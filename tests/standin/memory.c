@@ -8,6 +8,7 @@
 #define PAGE 4096
 #define POISON 0xFF             /* a NaN in every float type */
 #define POISON_BYTES (64 * MIB) /* of each allocation; the rest is left untouched, and so costs nothing */
+#define DISCARD_BYTES (16 * MIB)
 
 /* Followed by a page that nothing may touch, so that no two allocations adjoin. */
 static char *map_poisoned(size_t bytes, int sharing)
@@ -152,13 +153,22 @@ struct transfer {
     unsigned char value;
 };
 
+/* Zeroes whole pages by giving them back, so that gigabytes which no test touches cost nothing. Shared memory
+ * takes the first advice, and private memory the second. */
+static bool discard(void *pages, size_t bytes)
+{
+    return bytes % PAGE == 0 &&
+           (madvise(pages, bytes, MADV_REMOVE) == 0 || madvise(pages, bytes, MADV_DONTNEED) == 0);
+}
+
 static void transfer_run(struct command *command)
 {
     struct transfer *transfer = CONTAINER_OF(command, struct transfer, command);
 
     if (transfer->from)
         memcpy(transfer->to, transfer->from, transfer->bytes);
-    else
+    else if (transfer->value != 0 || transfer->bytes < DISCARD_BYTES ||
+             !discard(transfer->to, transfer->bytes))
         memset(transfer->to, transfer->value, transfer->bytes);
 }
 

@@ -6,7 +6,7 @@
 #include "tests/standin/access.h"
 
 #define START_DELAY_NS NS_PER_MS /* unless a caller asks how the work is going */
-#define QUERY_REST_NS (50 * NS_PER_US)
+#define QUERY_REST_NS (500 * NS_PER_US)
 #define EVENT_DISABLE_TIMING 2
 
 /* Streams are never freed, so that events and commands can point to one that was destroyed. */
