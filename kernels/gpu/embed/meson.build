@@ -139,8 +139,10 @@ foreach target : gpu_targets
       code = custom_target(
         input: custom_target(input: source, output: stem + '.s', depfile: stem + '.d', command: compile),
         output: stem + '.ptx',
-        command: [sed, '-e', 's|[[:space:]]*//.*||', '-e', '/^$/d', '-e', '/[.]entry /,/^{/s/^{/@0@ {/'.format(bounds), '@INPUT@'],
-        capture: true,
+        command: [
+          [sed, '-n', '-e', 's|[[:space:]]*//.*||', '-e', '/^$/d'],
+          ['-e', '/[.]entry /,/^{/s/^{/@0@ {/'.format(bounds), '-e', 'w @OUTPUT@', '@INPUT@'],
+        ],
       )
     endif
     packed = custom_target(input: code, output: '@PLAINNAME@.gz', command: [gzip, '--no-name', '--keep', '--force', '@INPUT@'])
