@@ -14,7 +14,9 @@ FORMATS = [
 def quantize(x, dtype, scale=None):
     largest = 127 if dtype == torch.int8 else torch.finfo(dtype).max
     if scale is None:
-        scale = x.float().abs().amax(-1) / largest
+        scale = x.float().abs().amax(-1) / torch.tensor(
+            largest
+        )  # by a plain number, a GPU multiplies instead
     codes = (x.float() / scale[..., None]).clamp(-largest, largest)
     return (codes.round() if dtype == torch.int8 else codes).to(dtype), scale
 

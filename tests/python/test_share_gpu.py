@@ -165,7 +165,7 @@ def test_a_step_on_shared_pages_is_captured():
     q, k, v = (torch.randn(1, heads, 1, 64, device="cuda", dtype=torch.bfloat16) for heads in (4, 2, 2))
 
     def step():
-        access.append(0, k, v)
+        access.append(0, k, v, may_wait=True)
         return access.attend(0, q, None, {})
 
     step()
@@ -179,5 +179,4 @@ def test_a_step_on_shared_pages_is_captured():
         keys, values = torch.cat([keys, k], 2), torch.cat([values, v], 2)
         inputs = [x.transpose(1, 2).cpu() for x in (q, keys, values)]
         assert_near(out.cpu(), definition(*(x.double() for x in inputs))[0], definition(*inputs)[0])
-        for x in lengths:
-            x.add_(1)
+        lengths.add_(1)

@@ -298,6 +298,15 @@ def with_running_sum(implementation):
     return model
 
 
+def reusing_its_values(implementation):
+    model = tiny_decoder("llama", implementation)
+    attention, made = model.model.layers[0].self_attn, []
+    project, finish = attention.v_proj.forward, attention.o_proj.forward
+    attention.v_proj.forward = lambda x: made.append(project(x)) or made[-1]
+    attention.o_proj.forward = lambda x: finish(x) + made.pop().zero_().sum()
+    return model
+
+
 def holding_a_generator(implementation):
     model = tiny_decoder("llama", implementation)
     model.numbers = (x for x in "abc")
@@ -313,6 +322,7 @@ def holding_a_generator(implementation):
         ),
         ("more than keys and values", lambda _: tiny_decoder("mamba", "eager", state_size=4)),
         ("more than keys and values", with_running_sum),
+        ("after it has cached", reusing_its_values),
         ("sliding window", lambda x: tiny_decoder("llama", x, sliding_window=24)),
         ("follow them", lambda x: tiny_decoder("llama", x, is_causal=False)),
         ("training mode", lambda _: tiny_decoder("llama", "eager", attention_dropout=0.01).train()),

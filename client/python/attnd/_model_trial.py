@@ -65,6 +65,7 @@ class _TrialCache(DynamicCache):
     def __init__(self, model: Any) -> None:
         super().__init__(config=model.config.get_text_config(decoder=True))
         self.given: dict[int, tuple[Tensor, Tensor]] = {}
+        self._originals: list[tuple[Tensor, Tensor]] = []
         self.was_asked_length = False
 
     def update(
@@ -73,11 +74,16 @@ class _TrialCache(DynamicCache):
         if layer_idx in self.given:
             raise UnsharableError(f"its layer {layer_idx} caches keys twice")
         self.given[layer_idx] = key_states, value_states
+        self._originals += [(x, x.clone()) for x in (key_states, value_states)]
         keys, values = key_states.clone(), value_states.clone()
         if len(keys) == len(_TOKENS):
             for x in (keys, values):
                 x[1, :, :_PREFIX] = x[0, :, :_PREFIX]
         return super().update(keys, values, layer_idx, *rest, **named)
+
+    def saw_later_write(self) -> bool:
+        """A paged layer may read what it was given only when the model attends."""
+        return not all(x.allclose(original, 0, 0, equal_nan=True) for x, original in self._originals)
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         self.was_asked_length = True
@@ -225,6 +231,8 @@ def _try(model: Any, run: Callable[..., Any], form: Form) -> Findings:
     cached = [x for pair in whole.given.values() for x in pair]
     if not cached:
         raise UnsharableError("it caches no keys")
+    if whole.saw_later_write():
+        raise UnsharableError("it writes to its keys or values after it has cached them")
     device, *others = {x.device for x in cached}
     if others or device.type not in ("cpu", "cuda"):
         raise UnsharableError("its layers are not all on the CPU, or on one AMD or NVIDIA card")

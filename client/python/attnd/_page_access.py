@@ -6,7 +6,7 @@ wants its keys as a tensor."""
 from __future__ import annotations
 
 import functools
-import itertools
+import threading
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,8 @@ from ._op import Scalars, Tensors
 from ._page_table import PageTable
 from ._pages import ALIGNMENT, DTYPES, TOKENS, Layout, Pages, Part
 
+_MOST_PLANS = 64
+
 
 class Span:
     """The columns of a batch from `first` to `end`, as the model counts them. A row's pages hold no padding.
@@ -31,10 +33,10 @@ class Span:
         self.writes_all, self.writes_any = bool((starts == first).all()), bool((starts < end).any())
 
     @functools.cached_property
-    def lengths(self) -> tuple[Tensor, ...]:
-        """Of each row, before it has written and after."""
-        lengths = np.stack((self.starts - self.padding, self.end - self.padding)).astype(np.int32)
-        return _pages.to_device(lengths, self.device).unbind()
+    def lengths(self) -> Tensor:
+        """[2, B]: of each row, before it has written and after."""
+        lengths = np.array((self.starts - self.padding, self.end - self.padding), np.int32)
+        return _pages.to_device(lengths, self.device)
 
     @functools.cached_property
     def written(self) -> tuple[Tensor, Tensor, Tensor]:
@@ -88,14 +90,27 @@ def _within_page(part: Part, heads: int, device: torch.device) -> Tensor:
     )
 
 
+@functools.lru_cache(64)
+def _plans(*_thread_and_table: Any) -> dict[tuple[Any, ...], _direct.Plan]:
+    """Layers are alike, and so are steps until the table grows. So most launches only fill in addresses."""
+    return {}
+
+
+def _row_addresses(x: Tensor) -> range:
+    start, step = x.data_ptr(), x.stride(0) * x.itemsize
+    return range(start, start + step * x.shape[0], step)
+
+
 class PageAccess:
-    """To one table during one span. A layer is named by its place in the table's group."""
+    """To one table during one span. A layer is named by its place in the table's group.
+
+    An append may wait for its layer's attention, since one op for both costs the host less than two."""
 
     def __init__(self, table: PageTable, span: Span) -> None:
         self.span, self.layout, self._table = span, table.group.layout, table.on_device()
         self._owners, self._page = table.owners, _one_page(self.layout)
-        # The layers are alike, so all but the first only fill in addresses.
-        self._plans: dict[tuple[Any, ...], _direct.Plan] = {}
+        self._plans = _plans(threading.get_ident(), self.layout, self._table.shape, span.device)
+        self._waiting: tuple[int, Tensor, Tensor] | None = None
         self._dtype = DTYPES[self.layout.dtype]
         self._token_rows: dict[int | None, list[Tensor]] = {}
 
@@ -103,69 +118,78 @@ class PageAccess:
         """Whether the pages hold such numbers without rounding them."""
         return self._dtype in (dtype, torch.float32)
 
-    def append(self, layer: int, k: Tensor, v: Tensor) -> None:
+    def append(self, layer: int, k: Tensor, v: Tensor, may_wait: bool = False) -> None:
         """Both are [B, H, S, D], as in all that follows."""
         if not self.span.writes_any:
             return
         dtype = k.dtype if self.layout.is_quantized else self._dtype
         if not k.dtype == v.dtype == dtype:
             k, v = k.to(dtype), v.to(dtype)
-        if k.is_cuda:
-            self._launch_append(layer, k, v)
-        else:
-            self._scatter(layer, [self.span.pack(k), self.span.pack(v)])
+        self.flush()
+        self._waiting = layer, k, v
+        if not (may_wait and self.span.writes_all):
+            self.flush()
 
-    def _launch_append(self, layer: int, k: Tensor, v: Tensor) -> None:
-        span = self.span
-        if not span.writes_all:
-            tensors = {"k_new": span.pack(k), "v_new": span.pack(v), "cu_seqlens_q": span.offsets}
-            scalars = {"max_seqlen_q": span.end - span.first}
-            _direct.launch("append", tensors | self._index_tables(layer, 0), scalars, self._page)
+    def flush(self) -> None:
+        """Does the append that waits, if one does."""
+        if self._waiting is None:
             return
-        k_at, v_at = k.data_ptr(), v.data_ptr()
-        key = k.dtype, k.shape, v.shape, k.stride(), v.stride(), k_at % ALIGNMENT, v_at % ALIGNMENT
-        if plan := self._plans.get(key):
-            plan.launch((k_at, v_at, *self._index_addresses[0][layer]))
+        (layer, k, v), self._waiting, span = self._waiting, None, self.span
+        if not k.is_cuda:
+            self._scatter(layer, [span.pack(k), span.pack(v)])
+        elif span.writes_all:
+            self._launch("append", layer, {"k_new": k, "v_new": v}, {})
         else:
-            tensors = {"k_new": k.transpose(1, 2), "v_new": v.transpose(1, 2), **self._index_tables(layer, 0)}
-            self._plans[key] = _direct.launch("append", tensors, {}, self._page)
-
-    def _index_tables(self, layer: int, moment: int) -> Tensors:
-        """`moment` is 0 before the append, and 1 after it."""
-        return {"k_lengths": self.span.lengths[moment], "block_table": self._table[layer]}
+            tensors = {"k_new": span.pack(k), "v_new": span.pack(v), "cu_seqlens_q": span.offsets}
+            tables = {"k_lengths": span.lengths[0], "block_table": self._table[layer]}
+            _direct.launch("append", tensors | tables, {"max_seqlen_q": span.end - span.first}, self._page)
 
     @functools.cached_property
-    def _index_addresses(self) -> list[list[tuple[int, int]]]:
-        """Of those tables, by moment and layer."""
-        start, step = self._table.data_ptr(), self._table.stride(0) * self._table.itemsize
-        tables = range(start, start + step * self._table.shape[0], step)
-        return [list(zip(itertools.repeat(x.data_ptr()), tables)) for x in self.span.lengths]
+    def _index_addresses(self) -> tuple[range, range]:
+        """Of the lengths before and after the append, and of each layer's part of the table."""
+        return _row_addresses(self.span.lengths), _row_addresses(self._table)
+
+    def _launch(self, kind: str, layer: int, tensors: Tensors, scalars: Scalars) -> None:
+        moment, facts, addresses = "k_new" not in tensors, [*tensors, *scalars.items()], []
+        for x in tensors.values():
+            addresses.append(address := x.data_ptr())
+            facts += x.dtype, x.shape, x.stride(), address % ALIGNMENT
+        if plan := self._plans.get(key := tuple(facts)):
+            lengths, tables = self._index_addresses
+            plan.launch((*addresses, lengths[moment], tables[layer]))
+            return
+        by_token = {name: x.transpose(1, 2) for name, x in tensors.items() if name in ("q", "k_new", "v_new")}
+        index_tables = {"k_lengths": self.span.lengths[int(moment)], "block_table": self._table[layer]}
+        plan = _direct.launch(
+            kind, tensors | by_token | index_tables, scalars | {"layout": "bshd"}, self._page
+        )
+        if plan.is_reusable:
+            if len(self._plans) >= _MOST_PLANS:
+                self._plans.clear()
+            self._plans[key] = plan
 
     def attend(self, layer: int, q: Tensor, sinks: Tensor | None, scalars: Scalars) -> Tensor | None:
         """The result is [B, S, H, D], or None if the op would not take `q`."""
-        rows, heads, queries, _ = shape = q.shape
-        out = q.new_empty((rows, queries, heads, self.layout.head_dims[1]))
-        q_at, out_at = q.data_ptr(), out.data_ptr()
-        key = (q.dtype, shape, q.stride(), q_at % ALIGNMENT, out_at % ALIGNMENT, *scalars.items())
-        sinks_at = []
-        if sinks is not None:
-            key, sinks_at = (*key, sinks.shape, sinks.stride()), [sinks.data_ptr()]
-        if plan := self._plans.get(key):
-            plan.launch((q_at, out_at, *self._index_addresses[1][layer], *sinks_at))
-        elif self._takes(q):
-            tensors = {"q": q.transpose(1, 2), "out": out, **self._index_tables(layer, 1)}
-            tensors |= {} if sinks is None else {"sinks": sinks}
-            plan = _direct.launch("forward", tensors, scalars | {"layout": "bshd"}, self._page)
-            if plan.is_reusable:
-                self._plans[key] = plan
-        else:
-            return None
-        count_served("forward")
-        return out
-
-    def _takes(self, q: Tensor) -> bool:
+        (rows, heads, queries, _), span, waiting = q.shape, self.span, self._waiting
         has_type = q.dtype in (self._dtype, torch.float32) or self.layout.is_quantized
-        return has_type and len(q) == len(self.span.padding) and q.shape[2] <= self.span.end - self.span.first
+        if not has_type or rows != len(span.padding) or queries > span.end - span.first:
+            return None
+        tensors = {"q": q, "out": q.new_empty((rows, queries, heads, self.layout.head_dims[1]))}
+        if sinks is not None:
+            tensors["sinks"] = sinks
+        if (
+            waiting
+            and waiting[0] == layer
+            and waiting[1].dtype == q.dtype
+            and queries == span.end - span.first
+        ):
+            _, tensors["k_new"], tensors["v_new"] = waiting
+            self._waiting = None
+        else:
+            self.flush()
+        self._launch("forward", layer, tensors, scalars)
+        count_served("forward")
+        return tensors["out"]
 
     def _rows(self, first: int | None, layer: int, index: int) -> Tensor:
         """The rows of memory that hold a part of the columns from `first` on, or of the written tokens."""
@@ -199,6 +223,7 @@ class PageAccess:
 
     def gather(self, layer: int, index: int, first: int, dtype: torch.dtype) -> Tensor:
         """The keys if `index` is 0, and the values if it is 1, of the columns from `first` on."""
+        self.flush()
         x = self._gather_part(layer, index, first)
         if self.layout.is_quantized:
             x = x.float().mul_(self._gather_part(layer, index + 2, first))

@@ -66,6 +66,10 @@ class Batch:
             table.cover(end - self.prompts.padding)
         self.accesses = [PageAccess(table, self.span) for table in self.tables]
 
+    def flush(self) -> None:
+        for access in self.accesses:
+            access.flush()
+
     def finish(self, length: int) -> None:
         self.length, self.span, self.accesses = length, None, []
 
@@ -118,6 +122,7 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[no-untyped-call]
 
     def _gather(self, index: int, length: int, first: int) -> Tensor:
         batch = self.batch
+        batch.flush()
         span = Span(length, length, batch.prompts.padding, batch.prompts.padding, batch.device)
         access = PageAccess(batch.tables[self._number], span)
         return access.gather(self._place, index, first, self._shape.dtypes[index])
@@ -152,7 +157,7 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[no-untyped-call]
         if self._appended is span or key_states.shape[2] != span.end - span.first:
             raise InvalidError("share: the model caches other keys than one for each token")
         self._appended, access, first = span, batch.accesses[self._number], self._first_read(span.first)
-        access.append(self._place, key_states, value_states)
+        access.append(self._place, key_states, value_states, batch.attends_to_pages and span.first > 0)
         if not span.first and access.keeps(key_states.dtype) and access.keeps(value_states.dtype):
             # These are all that there are.
             if batch.attends_to_pages:

@@ -136,6 +136,7 @@ class _Use:
             batch.begin(first, end, starts)
             with self.hooks:
                 result = self.run(**named)
+            batch.flush()
             length = end
         finally:
             self.is_computing = False
