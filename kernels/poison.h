@@ -13,6 +13,8 @@
 
 #include "kernels/span.h"
 
+#define POISON_LOADS 8 /* of a page table, that a thread has in flight */
+
 /* The threads of a part share its reading. A wave that finds a fault then writes the NaNs by itself. */
 struct poison_thread {
     int32_t part, parts;
@@ -48,8 +50,14 @@ KERNEL_INLINE bool poison_pages_are_wrong(const struct job *job, const struct sp
 
     int32_t end = DIV_UP(span->k_first + keys.end, job->page_size);
     for (int32_t entry = (span->k_first + keys.begin) / job->page_size + thread.index; entry < end;
-         entry += thread.count)
-        wrong |= !span_page_is_valid(job, span_page_entry(job, span->index, entry));
+         entry += POISON_LOADS * thread.count) {
+        int64_t pages[POISON_LOADS];
+
+        for (int i = 0; i < POISON_LOADS; i++)
+            pages[i] = span_page_entry(job, span->index, MIN(entry + i * thread.count, end - 1));
+        for (int i = 0; i < POISON_LOADS; i++)
+            wrong |= !span_page_is_valid(job, pages[i]);
+    }
     return wrong;
 }
 

@@ -97,3 +97,45 @@ def test_a_view_of_k_cannot_have_scales_of_its_own():
         attnd.attention(q, k, k[..., :16], v_scale=k_scale.clone(), **cache)
     codes, scale = quantize(new, torch.int8)
     assert_attends(attnd.attention(q, k, k[..., :16], **cache), q, (codes, scale), (codes[..., :16], scale))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, *FORMATS])
+@pytest.mark.parametrize(
+    ("dim", "queries", "page_size"),
+    [
+        (64, 1, 16),
+        (72, 1, 64),
+        (128, 1, 24),
+        (128, 2, 256),
+        (256, 1, 32),
+        (64, 40, 7),
+        (128, 40, 16),
+        (576, 9, 64),
+    ],
+)
+@pytest.mark.parametrize("masked", [False, True])
+def test_long_caches_in_scattered_pages(dtype, dim, queries, page_size, masked):
+    """There are so many sequences that a block has more keys than it looks up at once."""
+    count, columns = 280, 3000 // page_size
+    with torch.device("cuda"):
+        q, k = randn((count, queries, 4, dim), (2 * columns, page_size, 1, dim), dtype=torch.bfloat16)
+        k, scale = (k, torch.ones(k.shape[:3])) if dtype == torch.bfloat16 else quantize(k, dtype)
+        v = k[..., :512] if dim > 512 else k.view(torch.uint8).roll(1, 0).view(dtype)
+        table = torch.randint(len(k), (count, columns), dtype=torch.int32)
+        lengths = torch.randint(2500, columns * page_size, (count,), dtype=torch.int32)
+        firsts = torch.randint(4, (count,), dtype=torch.int32) ** 4
+        shown = (torch.rand(count, 1, 1, 30) < (0.7 if masked else 1)).repeat_interleave(100, 3)
+        options = {} if dtype == torch.bfloat16 else {"k_scale": scale, "v_scale": scale}
+        options |= {"mask": shown[..., : columns * page_size]} if masked else {}
+        out = attnd.attention(q, k, v, block_table=table, k_lengths=lengths, k_first=firsts, **options)
+
+        for i in range(0, count, 31):
+            rows = [
+                x.float()[table[i]].flatten(0, 1)[None, firsts[i] : lengths[i]]
+                for x in (k, v, scale[..., None])
+            ]
+            inputs = q[i, None].double(), rows[0].double() * rows[2], rows[1].double() * rows[2]
+            mask = shown[i, None, :, :, : rows[0].shape[1]]
+            rough, _ = definition(*(x.bfloat16() for x in inputs), mask=mask)
+            assert_near(out[i, None], definition(*inputs, mask=mask)[0], rough)

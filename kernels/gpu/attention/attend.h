@@ -39,6 +39,25 @@ KERNEL_INLINE void stream_drain(struct stream *stream, const struct block *block
     }
 }
 
+/* Where codes are converted for each product, a step is short of time, and one jump over all the options is
+ * quicker than one over each. */
+KERNEL_INLINE void scores_apply_options(const struct block *block, struct scoring *scoring,
+                                        const struct steps *steps, struct scores *scores)
+{
+    const int32_t first = wave_step_column(block, steps, 0);
+    const bool has_options = (scoring->features & (FEATURE_SOFTCAP | FEATURE_ALIBI | FEATURES_MASK_TABLE)) |
+                             (first < scoring->unmasked.begin) |
+                             (first + WAVE_COLUMNS > scoring->unmasked.end);
+
+    if (QUANTIZED && STREAM_IS_ASYNC && !has_options) {
+        FOR_EACH_TILE (t, c)
+            scores->tile[t][c] *= scoring->scale;
+    } else {
+        scores_cap(block, scoring, scores);
+        scores_finish(block, scoring, steps, scores);
+    }
+}
+
 /* Adds the block tile's keys to the softmax and the accumulators of this wave's queries. */
 KERNEL_INLINE void attend_keys(const struct block *block, SHARED struct attend_memory *memory,
                                struct softmax *softmax, struct acc *acc)
@@ -63,18 +82,18 @@ KERNEL_INLINE void attend_keys(const struct block *block, SHARED struct attend_m
         scoring_await(&scoring);
         stream_mma_abt(&stream, block, &q, 0, &scores);
         if (QUANTIZED)
-            scores_dequantize(block, &scores);
+            scores_dequantize(block, stream_scales(&stream), &scores);
         scores_complete(block, memory, &stream, &scores);
-        scores_cap(block, &scoring, &scores);
-        scores_finish(block, &scoring, &stream.steps, &scores);
+        scores_apply_options(block, &scoring, &stream.steps, &scores);
         softmax_step(softmax, &scores, acc);
         weights_drop(block, &scoring, wave_step_column(block, &stream.steps, 0), false, &scores);
         if (QUANTIZED)
-            weights_dequantize(block, softmax, &scores, acc);
+            weights_dequantize(block, stream_scales(&stream), softmax, &scores, acc);
         stream_mma_ab(&stream, block, &scores, 1, acc);
     }
     if (STOPS_EARLY)
         stream_drain(&stream, block, &q);
+    stream_complete(block, acc);
     if (QUANTIZED)
         acc_dequantize(softmax, acc);
 }

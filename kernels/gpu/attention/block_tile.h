@@ -29,7 +29,6 @@ struct header {
     struct block_tile block_tile;
     struct row_table row_tables[!GENERAL ? 0 : PASS == PASS_DECODE ? 1 : PAIRED ? WAVES / 2 : WAVES];
     u32x4 in_lds[LDS_DEPTHS][ROW_TILES][FRAG_CHUNKS][WAVES * FRAG_LANES];
-    float step_scales[QUANTIZED ? 2 : 0][STEP]; /* of each side's rows; see scales.h */
     float query_units[QUANTIZED ? WAVES : 0][WAVE_ROWS];
 };
 

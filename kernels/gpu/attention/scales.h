@@ -8,24 +8,26 @@
 
 #include "kernels/gpu/attention/query_units.h"
 #include "kernels/gpu/attention/softmax.h"
+#include "kernels/gpu/attention/source.h"
 
 /* What a weight at the peak becomes. The excess makes it exact. */
 #define PEAK_WEIGHT ((1 << SOFTMAX_P_EXPONENT) * (1 + EXCESS))
 #define LEAST_PEAK 0x1p-116F
 
-KERNEL_INLINE void scores_scale_columns(const struct block *block, uint32_t side, struct scores *scores)
+KERNEL_INLINE void scores_scale_columns(const struct block *block, const SHARED float *scales,
+                                        struct scores *scores)
 {
     FOR_EACH_TILE (t, c)
-        scores->tile[t][c] *=
-            tile_of_columns(&block->header->step_scales[side][wave_first_column(block) + c * TILE]);
+        scores->tile[t][c] *= tile_of_columns(&scales[wave_first_column(block) + c * TILE]);
 }
 
 /* Comes between the first product and the step's barrier. */
-KERNEL_INLINE void scores_dequantize(const struct block *block, struct scores *scores)
+KERNEL_INLINE void scores_dequantize(const struct block *block, const SHARED struct step_scales *scales,
+                                     struct scores *scores)
 {
     FOR_EACH_SCORE (t, c, e)
         scores->tile[t][c][e] *= *query_unit(block, t, element_row(e));
-    scores_scale_columns(block, 0, scores);
+    scores_scale_columns(block, scales->side[0], scores);
 }
 
 KERNEL_INLINE float lane_peak(const struct scores *weights, int row_tile, int r)
@@ -55,12 +57,12 @@ KERNEL_INLINE void softmax_raise_peak(struct softmax *softmax, const struct scor
 }
 
 /* Comes just before the second product. */
-KERNEL_INLINE void weights_dequantize(const struct block *block, struct softmax *softmax,
-                                      struct scores *weights, struct acc *acc)
+KERNEL_INLINE void weights_dequantize(const struct block *block, const SHARED struct step_scales *scales,
+                                      struct softmax *softmax, struct scores *weights, struct acc *acc)
 {
     bool passed = false;
 
-    scores_scale_columns(block, 1, weights);
+    scores_scale_columns(block, scales->side[1], weights);
     FOR_EACH_ROW (t, r)
         passed |= (softmax->peak[t][r] < LEAST_PEAK) |
                   (lane_peak(weights, t, r) > softmax->peak[t][r] * (1 << SOFTMAX_THRESHOLD));

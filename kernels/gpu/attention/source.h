@@ -126,6 +126,11 @@ KERNEL_INLINE void source_locate(const struct block *block, const struct source 
     }
 }
 
+/* Those of an 8-bit cache, for each side's rows of one step; see scales.h. */
+struct step_scales {
+    float side[QUANTIZED ? 2 : 0][STEP] __attribute__((aligned(16)));
+};
+
 /* The statistics of one step's queries, as shared memory has them. */
 struct step_bwd_stats {
     float field[KEYS_RESIDENT ? BWD_STAT_FIELDS : 0][STEP] __attribute__((aligned(16)));

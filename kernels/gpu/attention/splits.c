@@ -6,7 +6,7 @@
 #define SPLIT_ROUNDS 2
 #define SPLIT_STEPS 4
 #define SPLIT_LONG_ROUNDS 6
-#define SPLIT_LONG_KEYS 2048
+#define SPLIT_LONG_KEYS 2048 /* of 16 bits */
 #define SPLIT_MIN_KEYS 128
 enum {
     SPLIT_MAX_BLOCK_TILES = GPU_COUNTERS / ATTENTION_BATCH
@@ -35,8 +35,9 @@ static uint32_t decode_splits(const struct gpu_target *target, const struct job 
 
     const uint32_t steps = (uint32_t)DIV_UP(job_visible_keys(job), launch_grid->variant.shape.step);
     const uint32_t block_tiles = (uint32_t)launch_grid->blocks;
+    const uint32_t long_keys = type_is_quantized(job->k.type) ? 2 * SPLIT_LONG_KEYS : SPLIT_LONG_KEYS;
     const uint32_t long_ones =
-        MIN(SPLIT_LONG_ROUNDS * target->processors / block_tiles, job_visible_keys(job) / SPLIT_LONG_KEYS);
+        MIN(SPLIT_LONG_ROUNDS * target->processors / block_tiles, job_visible_keys(job) / long_keys);
     const uint32_t short_ones = MIN(SPLIT_ROUNDS * target->processors / block_tiles, steps / SPLIT_STEPS);
     const uint32_t one_each = MAX((target->processors + block_tiles / 2) / block_tiles, 1);
     const uint32_t wanted =

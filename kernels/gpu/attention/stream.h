@@ -9,28 +9,37 @@
  *         stream_barrier    across it, waves may exchange tiles, in stream_parity()'s buffer
  *         stream_mma_ab     the second product: weights with one side's rows; a wave may leave it out
  *         stream_advance
+ *     stream_complete       after the last step of the forward pass, on its accumulators
  *
- * A stream may be opened again for other sources. stream_bwd_stats() is good from stream_mma_abt to
- * stream_advance.
+ * A stream may be opened again for other sources. stream_bwd_stats() and stream_scales() are good from
+ * stream_mma_abt to stream_advance.
  *
- * There are four, which differ in how rows travel. */
+ * There are five, which differ in how rows travel. */
 #pragma once
 
 #include "kernels/gpu/attention/source.h"
 #include "kernels/gpu/attention/steps.h"
 
-/* fp32 is cut into planes on its way and codes are converted, so they have to pass through registers. */
-#if defined(TILE_COPIES_ASYNC) && !FALLBACK && !FP32 && !QUANTIZED
-#include "kernels/gpu/attention/stream_async.h"
+/* fp32 is cut into planes on its way, so it has to pass through registers. */
+#if defined(TILE_COPIES_ASYNC) && !FALLBACK && !FP32
+#define STREAM_IS_ASYNC 1
 #else
+#define STREAM_IS_ASYNC 0
+#endif
+
 #if FALLBACK
 #include "kernels/gpu/attention/stream_fallback.h"
+#elif STREAM_IS_ASYNC && QUANTIZED
+#include "kernels/gpu/attention/stream_quantized_async.h"
+#elif STREAM_IS_ASYNC
+#include "kernels/gpu/attention/stream_async.h"
 #elif QUANTIZED
 #include "kernels/gpu/attention/stream_quantized.h"
 #else
 #include "kernels/gpu/attention/stream_staged.h"
 #endif
 
+#if !STREAM_IS_ASYNC || QUANTIZED
 KERNEL_INLINE void stream_load_queries(const struct stream *stream, const struct block *block,
                                        struct resident *resident)
 {
@@ -38,5 +47,22 @@ KERNEL_INLINE void stream_load_queries(const struct stream *stream, const struct
     if (QUANTIZED)
         query_units_choose(block);
     resident_load(resident, block, &block->job->q, (int32_t)block->job->dim);
+}
+#endif
+
+#if !(STREAM_IS_ASYNC && QUANTIZED)
+KERNEL_INLINE void stream_complete(const struct block *block, struct acc *acc)
+{
+    (void)block, (void)acc;
+}
+
+KERNEL_INLINE const SHARED struct step_scales *stream_scales(const struct stream *stream)
+{
+#if QUANTIZED
+    return &stream->memory->scales;
+#else
+    (void)stream;
+    return 0;
+#endif
 }
 #endif

@@ -15,6 +15,7 @@
 enum {
     RING = STEP_LEAD + (BACKWARD && !SAVES_LDS),
     STREAM_PARITIES = 2,
+    LOOKUP_STEPS = MIN(BAND_CHUNKS, WAVE_LANES), /* as many as there are lanes with the same rows */
 };
 
 struct stream_memory {
@@ -29,6 +30,8 @@ struct stream {
     int32_t fetched; /* the first row of the next fetch */
     struct steps steps;
     uint32_t slot;
+    int32_t looked_up;  /* decode: the first row of the steps that the lanes have looked up */
+    uint64_t lane_rows; /* where this thread's rows start in one of those steps, or 0 if they lie unevenly */
 };
 
 KERNEL_INLINE uint32_t stream_lead(const struct block *block)
@@ -54,6 +57,28 @@ KERNEL_INLINE void stream_fetch_uneven(const struct stream *stream, const struct
     }
 }
 
+/* Points `next` into the pages of the next fetch, unless some thread's rows lie unevenly. A load of the page
+ * table arrives only after the copies before it, so the lanes with the same rows each look up another step.
+ */
+KERNEL_INLINE bool stream_find_pages(struct stream *stream, const struct block *block)
+{
+    uint32_t number = (uint32_t)(stream->fetched - stream->looked_up) / STEP;
+
+    if (number >= LOOKUP_STEPS) {
+        const uint32_t ahead = lane_index() % LOOKUP_STEPS * STEP + thread_first_row();
+        const struct row_run run = source_row_run(block, &stream->source, stream->fetched + (int32_t)ahead);
+
+        stream->lane_rows = run.stride != 0 && run.rows >= THREAD_ROWS ? run.address : 0;
+        stream->looked_up = stream->fetched;
+        number = 0;
+    }
+
+    const uint64_t rows =
+        wave_read_address(stream->lane_rows, lane_index() / LOOKUP_STEPS * LOOKUP_STEPS + number);
+    stream->next = rows + thread_chunk_offset(block, 0);
+    return !wave_any(rows == 0);
+}
+
 /* Fetches the step that is `count` ahead. */
 KERNEL_INLINE void stream_fetch(struct stream *stream, const struct block *block, uint32_t count,
                                 uint32_t slot)
@@ -65,10 +90,14 @@ KERNEL_INLINE void stream_fetch(struct stream *stream, const struct block *block
             (uint64_t)(stream->source.stride * (steps_column(&stream->steps, count) - stream->fetched));
         stream->fetched = steps_column(&stream->steps, count);
     }
+
+    bool is_even = stream->fetched + STEP <= stream->source.even_end;
+    if (PASS == PASS_DECODE && UNLIKELY(stream->source.even_end == 0) && stream->fetched < stream->steps.end)
+        is_even = stream_find_pages(stream, block);
     FOR_EACH (band, BANDS) {
         if (stream->fetched >= stream->steps.end || !thread_fetches(block, band))
             continue;
-        if (UNLIKELY(stream->fetched + STEP > stream->source.even_end)) {
+        if (UNLIKELY(!is_even)) {
             stream_fetch_uneven(stream, block, lds_tile, band);
         } else {
             SHARED char *to = lds_tile + b_tile_offset(thread_first_row(), thread_chunk(band));
@@ -96,6 +125,7 @@ KERNEL_INLINE void stream_open(struct stream *stream, const struct block *block,
     stream->next = stream->source.origin +
                    (uint64_t)((stream->fetched + (int32_t)thread_first_row()) * stream->source.stride) +
                    thread_chunk_offset(block, 0);
+    stream->looked_up = stream->fetched - LOOKUP_STEPS * STEP;
     if (KEYS_RESIDENT)
         shared_barrier();
     NO_UNROLL for (uint32_t slot = 0; slot < stream_lead(block); slot++)

@@ -14,6 +14,7 @@ struct stream_memory {
     char b_tile[ABT_SIDES][PLANES][B_TILE_BYTES(STEP)] __attribute__((aligned(128)));
     char v_tile[MAX(AB_SIDES, 1)][PLANES][V_TILE_BYTES(STEP)];
     struct step_bwd_stats bwd_stats;
+    struct step_scales scales;
 };
 
 /* What it takes to read a tensor's rows. */
@@ -131,7 +132,7 @@ KERNEL_INLINE void stream_stage_scales(const struct stream *stream, const struct
 
     _Static_assert(!QUANTIZED || STEP <= SIDE_THREADS, "a thread loads one scale");
     if (row < STEP)
-        block->header->step_scales[own_side(block)][row] = *scale;
+        stream->memory->scales.side[own_side(block)][row] = *scale;
 }
 
 /* Adds the products over the TILE_DEPTH dims that are `depth` into the staged dim chunk. */

@@ -24,6 +24,7 @@ _Static_assert(THREAD_KEYS <= BAND_CHUNKS, "the threads that share some keys loo
 struct stream_memory {
     char b_tile[B_TILE_BYTES(STEP)] __attribute__((aligned(128)));
     char v_tile[V_TILE_BYTES(STEP)];
+    struct step_scales scales;
 };
 
 struct stream {
@@ -228,7 +229,7 @@ KERNEL_INLINE void stream_store(const struct stream *stream, const struct block 
     else
         stream_store_as(stream, side, TYPE_FP8_E4M3_FNUZ);
     if (thread_chunk(0) < THREAD_KEYS)
-        block->header->step_scales[side][thread_first_key() + thread_own_key()] = stream->scales[side];
+        stream->memory->scales.side[side][thread_first_key() + thread_own_key()] = stream->scales[side];
 }
 
 KERNEL_INLINE void stream_mma_abt(struct stream *stream, const struct block *block,

@@ -99,14 +99,21 @@ KERNEL_INLINE void v_tile_store(SHARED char *lds_tile, uint32_t row, uint32_t ch
         *(SHARED u32x4 *)(lds_tile + b_tile_offset(row + i, chunk)) = patch->chunk[i];
 }
 
+/* Each digit of `selector` names a byte of the two words. With 8 added, it gives that byte's sign in every
+ * bit. */
+KERNEL_INLINE uint32_t permute_bytes(uint32_t first, uint32_t second, uint32_t selector)
+{
+    return (uint32_t)__nvvm_prmt((int)first, (int)second, (int)selector);
+}
+
 KERNEL_INLINE uint32_t high_halves(uint32_t first, uint32_t second)
 {
-    return (uint32_t)__nvvm_prmt((int)first, (int)second, 0x7632);
+    return permute_bytes(first, second, 0x7632);
 }
 
 KERNEL_INLINE uint32_t interleave_bytes(uint32_t first, uint32_t second, int half)
 {
-    return (uint32_t)__nvvm_prmt((int)first, (int)second, half ? 0x7362 : 0x5140);
+    return permute_bytes(first, second, half ? 0x7362 : 0x5140);
 }
 
 KERNEL_INLINE uint32_t shared_address(const SHARED void *pointer)
@@ -188,6 +195,11 @@ KERNEL_INLINE tile_t mma_ab(tile_t acc, const struct frag_p *weights, const stru
     return acc;
 }
 
+KERNEL_INLINE uint64_t wave_read_address(uint64_t address, uint32_t lane)
+{
+    return (uint64_t)wave_read((uint32_t)(address >> 32), lane) << 32 | wave_read((uint32_t)address, lane);
+}
+
 struct packed_run {
     uint32_t column, words[2];
 };
@@ -208,6 +220,12 @@ KERNEL_INLINE struct packed_run tile_pack_row(tile_t tile, int r)
 KERNEL_INLINE void copy_chunk_async(SHARED char *to, const GLOBAL char *from)
 {
     __asm__ volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from)
+                     : "memory");
+}
+
+KERNEL_INLINE void copy_half_chunk_async(SHARED char *to, const GLOBAL char *from)
+{
+    __asm__ volatile("cp.async.ca.shared.global [%0], [%1], 8;" ::"r"(shared_address(to)), "l"(from)
                      : "memory");
 }
 
