@@ -1,4 +1,4 @@
-"""Times attention over an 8-bit cache in pages, beside that over the same numbers in a dense tensor."""
+"""Times attention over a cache in pages, beside that over the same numbers in a dense tensor of 16 bits."""
 
 import functools
 
@@ -12,7 +12,7 @@ from .cases import Case
 from .timing import ATTND, Row, microseconds
 
 PAGE_ROWS = 64
-PEER = "unquantized"
+PEER = "dense"
 
 
 def _in_place(tensor: Tensor) -> Tensor:
@@ -26,6 +26,8 @@ def _cache(case: Case, dtype: torch.dtype, device: torch.device) -> tuple[Tensor
     codes = torch.randn(*shape, case.dim, device=device).mul_(32).clamp_(-127, 127)
     codes = codes.to(getattr(torch, str(case.cache)))
     scales = (torch.rand(shape, device=device) + 0.5) / 32
+    if codes.itemsize > 1:
+        codes, scales = codes.to(dtype) / 32, torch.ones_like(scales)
     numbers = codes.float().mul_(scales[..., None]).to(dtype).transpose(1, 2).flatten(2, 3)
     return _in_place(codes.flatten(0, 1)), _in_place(scales.flatten(0, 1)), _in_place(numbers)
 
@@ -37,11 +39,13 @@ def measure(case: Case, row: Row, device: torch.device) -> None:
     pages = torch.arange(len(k_codes), dtype=torch.int32, device=device).view(case.batch, -1)
     lengths = torch.full_like(pages[:, 0], case.keys)
     dense = functools.partial(attnd.attention, layout="bhsd")
-    paged = functools.partial(dense, k_scale=k_scale, v_scale=v_scale, block_table=pages, k_lengths=lengths)
+    paged = functools.partial(dense, block_table=pages, k_lengths=lengths)
+    if k_codes.itemsize == 1:
+        paged = functools.partial(paged, k_scale=k_scale, v_scale=v_scale)
 
     try:
         if not agree((paged(q, k_codes, v_codes),), (dense(q, k, v),)):
-            row.errors[ATTND] = "its results differ from those of the unquantized cache"
+            row.errors[ATTND] = "its results differ from those of the dense tensor"
         steps = {
             ATTND: step_of(paged, [[q, k_codes, v_codes]], None),
             PEER: step_of(dense, [[q, k, v]], None),

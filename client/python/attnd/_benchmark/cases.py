@@ -26,7 +26,7 @@ class Case:
     mask: Visibility | None = None  # given to every side but FlexAttention as a dense tensor
     bias: bool = False  # one for each head, shared by the batch, and trained
     trains: bool = True
-    cache: str | None = None  # PyTorch's name for the 8-bit type that K and V are kept in
+    cache: str | None = None  # PyTorch's name for the type of K and V, if they are in pages
 
 
 def right_padding(keys: int, shortest: int, batch: int, causal: bool = False) -> Visibility:
@@ -75,6 +75,8 @@ GPU_CASES = [
     Case("decode", "decode-padded", 8, 32, 8, 1, 8192, 128, mask=right_padding(8192, 1024, 8), trains=False),
     Case("decode", "speculative", 16, 64, 8, 5, 8192, 128, trains=False),
     Case("decode", "latent", 16, 128, 1, 1, 4096, 576, dim_v=512, trains=False),
+    Case("pages", "decode-1-paged", 1, 32, 8, 1, 4096, 128, trains=False, cache="bfloat16"),
+    Case("pages", "decode-32-paged", 32, 32, 8, 1, 8192, 128, trains=False, cache="bfloat16"),
     Case("8-bit", "decode-32-int8", 32, 32, 8, 1, 8192, 128, trains=False, cache="int8"),
     Case("8-bit", "decode-32-e4m3", 32, 32, 8, 1, 8192, 128, trains=False, cache="float8_e4m3fn"),
     Case("8-bit", "decode-dim-64-int8", 32, 64, 8, 1, 4096, 64, trains=False, cache="int8"),
