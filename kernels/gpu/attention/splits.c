@@ -18,11 +18,12 @@ enum {
 #define SPLIT_COST_KEYS 384
 
 /* With copies far enough ahead, one block draws a processor's share of the bandwidth. More only help to even
- * out the work. */
+ * out the work. Converting codes takes more waves. */
 static bool one_block_suffices(const struct gpu_target *target, const struct job *job,
                                const struct launch_grid *launch_grid)
 {
-    return launch_grid->variant.shape.lead > 2 && launch_grid->blocks <= SPLIT_ROUNDS * target->processors &&
+    return launch_grid->variant.shape.lead > 2 && !type_is_quantized(job->k.type) &&
+           launch_grid->blocks <= SPLIT_ROUNDS * target->processors &&
            (job->count == 1 ||
             job_has_only(job, ~(uint32_t)(FEATURE_CACHE | FEATURE_PACKED | FEATURES_MASK_TABLE)));
 }
@@ -35,10 +36,15 @@ static uint32_t decode_splits(const struct gpu_target *target, const struct job 
 
     const uint32_t steps = (uint32_t)DIV_UP(job_visible_keys(job), launch_grid->variant.shape.step);
     const uint32_t block_tiles = (uint32_t)launch_grid->blocks;
-    const uint32_t long_keys = type_is_quantized(job->k.type) ? 2 * SPLIT_LONG_KEYS : SPLIT_LONG_KEYS;
-    const uint32_t long_ones =
-        MIN(SPLIT_LONG_ROUNDS * target->processors / block_tiles, job_visible_keys(job) / long_keys);
-    const uint32_t short_ones = MIN(SPLIT_ROUNDS * target->processors / block_tiles, steps / SPLIT_STEPS);
+    const bool quantized = type_is_quantized(job->k.type);
+    const uint32_t at_once =
+        target->processors *
+        MAX(quantized ? PROCESSOR_WAVES / launch_grid->variant.shape.waves : 0, SPLIT_ROUNDS);
+    const uint32_t round = MAX(at_once / block_tiles, 1);
+    const uint32_t long_ones = MIN(SPLIT_LONG_ROUNDS / SPLIT_ROUNDS * at_once / block_tiles,
+                                   job_visible_keys(job) / (SPLIT_LONG_KEYS << quantized)) /
+                               round * round;
+    const uint32_t short_ones = MIN(at_once / block_tiles, steps / SPLIT_STEPS);
     const uint32_t one_each = MAX((target->processors + block_tiles / 2) / block_tiles, 1);
     const uint32_t wanted =
         one_block_suffices(target, job, launch_grid) ? one_each : MAX(one_each, MAX(short_ones, long_ones));
