@@ -143,7 +143,7 @@ def read(pages: Pages, layout: Layout, device: torch.device) -> Tensor:
 
 def blocks_at_once(layout: Layout, layers: int) -> int:
     """How many pages of each layer to move in one transfer, which bounds the memory that it takes."""
-    return max(1, (64 << 20) // (layers * layout.bytes))
+    return max(1, (32 << 20) // (layers * layout.bytes))
 
 
 def copy(to: Pages, source: Pages, layout: Layout, device: torch.device) -> None:

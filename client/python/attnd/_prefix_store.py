@@ -5,11 +5,13 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import itertools
 import logging
 import os
 import threading
 import weakref
 from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -53,6 +55,14 @@ class _Slab:
                 self.address = _abi.make(_abi.direct().attnd_direct_map, direct, slab)
                 undo.callback(_abi.direct().attnd_direct_unmap, direct, self.address)
             free_with(self, undo.pop_all().close, parent=client)
+
+
+class _Transfer(NamedTuple):
+    """Which of some pages it moves, their place on the host, and the arguments of the daemon's call."""
+
+    part: slice
+    host: Tensor
+    arguments: tuple[Any, ...]
 
 
 def _free_sequence(device: torch.device, handle: int) -> None:
@@ -139,28 +149,43 @@ class Sequence:
     def release_replaced(self) -> None:
         self._reserve(self.count)
 
-    def _transfers(self, first: int, count: int) -> Iterator[tuple[slice, Tensor, tuple[int, ...]]]:
-        """For each: which of the pages it moves, their place on the host, and the call's arguments."""
+    @contextlib.contextmanager
+    def _transfers(self, first: int, count: int) -> Iterator[list[_Transfer]]:
+        """They take the two halves of the buffer in turn, so that the daemon and the card copy at once."""
         block_bytes = len(self.group.layers) * self.group.layout.bytes
         most = min(count, _pages.blocks_at_once(self.group.layout, len(self.group.layers)))
-        buffer, host = self.store.staging(most * block_bytes)
-        for done in range(0, count, most):
-            size = min(most, count - done)
-            yield slice(done, done + size), host[: size * block_bytes], (first + done, size, buffer.handle, 0)
+        with self.store.transfer_lock:
+            buffer, host = self.store.staging(2 * most * block_bytes)
+            transfers = []
+            for done in range(0, count, most):
+                size, offset = min(most, count - done), done // most % 2 * most * block_bytes
+                arguments = self.handle, first + done, size, buffer.handle, offset
+                transfers.append(
+                    _Transfer(slice(done, done + size), host[offset:][: size * block_bytes], arguments)
+                )
+            try:
+                yield transfers
+            finally:
+                _pages.wait_for(self.store.device)
 
     def read(self, first: int, own: OwnPages) -> None:
-        with self.store.transfer_lock:
-            for part, host, arguments in self._transfers(first, len(own.pages)):
-                _abi.call(self._library.attnd_sequence_read, self.handle, *arguments)
-                own.memory[part].view(-1).copy_(host)
+        with self._transfers(first, len(own.pages)) as transfers:
+            for part, host, arguments in transfers:
+                _abi.call(self._library.attnd_sequence_read, *arguments)
+                _pages.wait_for(self.store.device)
+                own.memory[part].view(-1).copy_(host, non_blocking=True)
 
     def write(self, pages: Pages) -> None:
         """Copies these in, after the pages that it has."""
+        layout, device = self.group.layout, self.store.device
         self._reserve(self.count + len(pages))
-        with self.store.transfer_lock:
-            for part, host, arguments in self._transfers(self.count, len(pages)):
-                host.copy_(_pages.read(pages[part], self.group.layout, self.store.device))
-                _abi.call(self._library.attnd_sequence_write, self.handle, *arguments)
+        with self._transfers(self.count, len(pages)) as transfers:
+            for ready, coming in itertools.pairwise([None, *transfers, None]):
+                _pages.wait_for(device)
+                if coming:
+                    coming.host.copy_(_pages.read(pages[coming.part], layout, device), non_blocking=True)
+                if ready:
+                    _abi.call(self._library.attnd_sequence_write, *ready.arguments)
 
 
 def _pin(buffer: Buffer, device: torch.device) -> None:
