@@ -243,6 +243,7 @@ static struct job lower_numbers(const attnd_op *op, const struct op_shape *shape
         .page_count = shape->page_count,
         .block_q = (int32_t)shape->block_q,
         .block_k = (int32_t)shape->block_k,
+        .tables_checked = op->trust_tables,
         .partial_count = op->partial_blocks ? (int32_t)op->partial_blocks->shape[0] : 0,
     };
 }

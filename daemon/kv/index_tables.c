@@ -229,7 +229,7 @@ attnd_status index_tables_capture(struct index_tables *tables, attnd_error *erro
     struct job *job = &tables->work->job;
     bool has_dbias = job->kind == JOB_BACKWARD && view_is_present(&job->dbias);
 
-    job->tables_checked = all_are_on_host(tables);
+    job->tables_checked |= all_are_on_host(tables);
     TRY(check_block_mask(tables, error));
 
     /* dbias is filled as far as the longest lengths, so along its own axes they stay as they are. */

@@ -242,6 +242,10 @@ typedef struct attnd_op {
      * k's shape without its last axis, and an append writes those of its rows. */
     const attnd_tensor *k_scale;
     const attnd_tensor *v_scale; /* left out if v is the first columns of k */
+
+    /* Saves the launch that checks tables in device memory. A wrong one then gives any numbers, and not NaN.
+     */
+    bool trust_tables;
 } attnd_op;
 
 #ifdef __cplusplus

@@ -90,6 +90,7 @@ static const struct field fields[] = {
     {TENSOR(block_table, CACHED)},
     {TENSOR(k_scale, CACHED)},
     {TENSOR(v_scale, CACHED)},
+    {OPTION(trust_tables, FIELD_BOOL, PASSES)},
 
     {TENSOR(src, COPY), .needed_by = COPY},
     {TENSOR(dst, COPY), .needed_by = COPY, .written_by = COPY},

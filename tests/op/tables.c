@@ -195,6 +195,25 @@ START_TEST(a_full_dense_cache)
 }
 END_TEST
 
+/* The length is clamped, and nothing overwrites the result. The host still refuses what it can read. */
+START_TEST(trusted_tables_are_not_checked_on_the_device)
+{
+    struct scene scene = {SCENE(ATTND_FP16, 2, 2, 1, 1, 64, 64), .cache = CACHE_DENSE, .key_counts = {64, 9},
+                          .op.trust_tables = true};
+
+    rig.placement = _i ? ON_DEVICE : ON_HOST;
+    scene_play(&rig, &scene);
+    element_set(scene.op.k_lengths, 0, 65);
+    scene.op.max_seqlen_k = 0;
+    if (rig.placement == ON_HOST) {
+        expect_refusal(&scene.op, "k_lengths");
+        return;
+    }
+    rig_run(&rig, &scene.op);
+    ck_assert(isfinite(element_get(scene.op.out, 0)));
+}
+END_TEST
+
 START_TEST(more_new_rows_than_any_cache_holds)
 {
     struct scene scene = {SCENE(ATTND_FP16, 1, 1, 1, 8, 8, 64), .cache = CACHE_DENSE, .key_counts = {8},
@@ -291,6 +310,7 @@ void suite_add_tables(Suite *suite)
     tcase_add_test(group, a_sequence_longer_than_its_bias);
     tcase_add_loop_test(group, wrong_cache_tables, 0, 3 * CACHE_FAULTS);
     tcase_add_test(group, a_full_dense_cache);
+    tcase_add_loop_test(group, trusted_tables_are_not_checked_on_the_device, 0, 2);
     tcase_add_test(group, more_new_rows_than_any_cache_holds);
     tcase_add_test(group, pages_that_nothing_reaches_may_be_anything);
     tcase_add_test(group, an_append_needs_no_true_bounds);

@@ -97,6 +97,7 @@ class Op(Sized):
         (POINTER(Tensor), "block_mask partial_blocks"),
         (c_uint32, "block_q block_k"),
         (POINTER(Tensor), "k_scale v_scale"),
+        (c_bool, "trust_tables"),
     )
 
 

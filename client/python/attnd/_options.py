@@ -44,6 +44,8 @@ class Options(TypedDict, total=False):
     block_table     int32 [B, n]: each sequence's pages; k and v are then [pages, page size, heads, D]
     k_scale, v_scale            float32 factors for an 8-bit k and v: fixed, [] or [Hk]; or one for each row,
                     in k's shape without its last axis, which an append then writes
+    trust_tables    saves the launch that checks offsets, lengths and pages on a GPU; wrong ones then give any
+                    numbers, and not NaN
     deterministic   the backward pass gives the same bits on every run
     deadline_us     the daemon fails the op if it takes longer than this
     """
@@ -81,3 +83,4 @@ class Options(TypedDict, total=False):
     block_k: int | None
     k_scale: Array | None
     v_scale: Array | None
+    trust_tables: bool | None

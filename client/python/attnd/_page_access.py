@@ -160,9 +160,8 @@ class PageAccess:
             return
         by_token = {name: x.transpose(1, 2) for name, x in tensors.items() if name in ("q", "k_new", "v_new")}
         index_tables = {"k_lengths": self.span.lengths[int(moment)], "block_table": self._table[layer]}
-        plan = _direct.launch(
-            kind, tensors | by_token | index_tables, scalars | {"layout": "bshd"}, self._page
-        )
+        scalars = scalars | {"layout": "bshd"} | ({"trust_tables": True} if kind == "forward" else {})
+        plan = _direct.launch(kind, tensors | by_token | index_tables, scalars, self._page)
         if plan.is_reusable:
             if len(self._plans) >= _MOST_PLANS:
                 self._plans.clear()
