@@ -38,7 +38,7 @@ ampere_bounds = {
   'decode_256_general': [64, 2, true],
   'decode_64_quantized': [128, 4, false],
   'decode_128_quantized': [64, 4, false],
-  'decode_256_quantized': [64, 3, true],
+  'decode_256_quantized': [64, 4, true],
   'queries_32_general': [128, 4, true],
   'queries_64_general': [128, 3, true],
   'queries_128_general': [128, 2, true],

@@ -39,7 +39,7 @@ static const struct shapes ampere_shapes = {
     .decode[CLASS_FALLBACK_FP32] = BLOCK(4, 16, 64, 52, .dim_chunk = 64, .no_prefetch = true),
     .decode[CLASS_64_QUANTIZED] = BLOCK(4, 16, 64, 41, .lead = 4, .no_prefetch = true),
     .decode[CLASS_128_QUANTIZED] = BLOCK(2, 16, 64, 54, .lead = 3, .no_prefetch = true),
-    .decode[CLASS_256_QUANTIZED] = BLOCK(2, 16, 32, 70, .in_lds = 256, .lead = 3, .no_prefetch = true),
+    .decode[CLASS_256_QUANTIZED] = BLOCK(2, 16, 32, 54, .lead = 3, .no_prefetch = true),
     .decode[CLASS_FALLBACK_QUANTIZED] = BLOCK(4, 16, 64, 37, .dim_chunk = 128, .no_prefetch = true),
 
     .queries[CLASS_48] = BLOCK(4, 32, 32, 26, .unpaired = true),
