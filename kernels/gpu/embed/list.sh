@@ -1,7 +1,7 @@
 #!/bin/sh
 # Usage: list.sh OUTPUT NAME.TARGET.SUFFIX.gz...
-# Lists code objects for modules.c. The list is written even if it is unchanged: that is what makes the build
-# embed a code object again.
+# Lists code objects for modules.c. Neither the build nor a compiler cache knows that the assembler reads them, so the
+# list ends with their checksum: that is what gets a changed code object embedded again.
 set -eu
 
 output=$1
@@ -14,3 +14,4 @@ for packed in "$@"; do
     echo "MODULE($number, \"${stem##*.}\", \"${stem%.*}\", \"$path\")"
     number=$((number + 1))
 done >"$output"
+echo "/* $(cat /dev/null "$@" | cksum) */" >>"$output"
