@@ -1,7 +1,6 @@
 """What the tests of share() have in common. A model is compared with a twin that has eager attention."""
 
 import contextlib
-from unittest import mock
 
 import torch
 from attnd.transformers import share
@@ -36,13 +35,15 @@ def twins(kind="llama", implementation="attnd", dtype=None, **settings):
 @contextlib.contextmanager
 def counting():
     """Gives a list of how many tokens each call has embedded. It leaves the model as it is."""
-    counts, embed = [], torch.nn.functional.embedding
+    counts = []
 
-    def count(ids, *arguments):
+    def embed(weight, ids, *_):
         counts.append(ids.shape[-1])
-        return embed(ids, *arguments)
+        return weight[ids]
 
-    with mock.patch("torch.nn.functional.embedding", count):
+    with torch.library._scoped_library("aten", "IMPL") as kernels:
+        for device in ("CPU", "CUDA"):
+            kernels.impl("embedding", embed, device)
         yield counts
 
 

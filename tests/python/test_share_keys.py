@@ -94,6 +94,20 @@ def test_patched_code_has_other_prefixes(monkeypatch):
     assert computed(*pair, question(3)) == 12
 
 
+@pytest.mark.parametrize(
+    ("scope", "name", "patch"),
+    [
+        (torch.nn.functional, "silu", lambda x, **_: x.relu()),
+        (torch, "rsqrt", torch.sqrt),
+        (torch.Tensor, "sin", torch.Tensor.tanh),
+    ],
+)
+def test_a_patched_pytorch_has_other_prefixes(monkeypatch, scope, name, patch):
+    pair = used_twins()
+    monkeypatch.setattr(scope, name, patch)
+    assert [computed(*pair, question(seed)) for seed in (1, 2)] == [140, 12]
+
+
 def test_another_release_of_transformers_has_other_prefixes(monkeypatch):
     pair = used_twins()
     monkeypatch.setattr(sys.modules["transformers"], "__version__", "99.0")
@@ -198,8 +212,19 @@ def patch_one_position(_module, _inputs, x):
         x[:, 100] = 3
 
 
+def patch_through_another_function(*arguments):
+    patch_one_position(*arguments)
+
+
 @pytest.mark.parametrize(
-    "hook", [lambda _, __, x: -x, negate_in_place, replace_for_long_prompts, patch_one_position]
+    "hook",
+    [
+        lambda _, __, x: -x,
+        negate_in_place,
+        replace_for_long_prompts,
+        patch_one_position,
+        patch_through_another_function,
+    ],
 )
 def test_a_hook_that_changes_values_ends_the_reuse(hook):
     pair = used_twins()

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from . import _fork
+from ._model_state import closure, is_own_function
 
 # By thread.
 _watches: dict[int, HookWatch] = {}
@@ -24,28 +25,47 @@ def _version(x: Tensor) -> int:
     return 0 if x.is_inference() else x._version
 
 
-def _code_of(hook: Any) -> CodeType | None:
-    while isinstance(hook, _WatchedHook | functools.partial):
-        hook = hook.func
-    function = inspect.unwrap(hook if inspect.isroutine(hook) else type(hook).__call__)
-    return getattr(function, "__code__", None)
-
-
 @functools.lru_cache(256)
 def _has_a_write(code: CodeType) -> bool:
-    """Whether it assigns to a slice, calls a method that works in place, or has a `return` with a value."""
-    steps = list(dis.get_instructions(code))
-    kinds = {step.opname for step in steps}
+    """Whether it assigns to a slice, or calls a method that works in place."""
+    kinds = {step.opname for step in dis.get_instructions(code)}
     has_axes = kinds & {"BUILD_SLICE", "BUILD_TUPLE"} or any(
         isinstance(x, tuple | slice) for x in code.co_consts
     )
-    returns = [(a, b) for a, b in itertools.pairwise(steps) if b.opname == "RETURN_VALUE"]
-    returns_value = any(a.opname != "LOAD_CONST" or b.is_jump_target for a, b in returns)
     return bool(
         ("STORE_SUBSCR" in kinds and has_axes)
         or any(name.endswith("_") and not name.endswith("__") for name in code.co_names)
-        or (code.co_name != "<lambda>" and returns_value)
+        or any(isinstance(x, CodeType) and _has_a_write(x) for x in code.co_consts)
     )
+
+
+@functools.lru_cache(256)
+def _returns_a_value(code: CodeType) -> bool:
+    returns = [
+        (a, b) for a, b in itertools.pairwise(dis.get_instructions(code)) if b.opname == "RETURN_VALUE"
+    ]
+    return code.co_name != "<lambda>" and any(
+        a.opname != "LOAD_CONST" or b.is_jump_target for a, b in returns
+    )
+
+
+def _may_write(hook: Any) -> bool:
+    """By its own code, and that of the program's functions and methods that it names."""
+    while isinstance(hook, _WatchedHook | functools.partial):
+        hook = hook.func
+    first = inspect.unwrap(hook if inspect.isroutine(hook) else type(hook).__call__)
+    if not hasattr(first, "__code__"):
+        return False
+    kind, functions = type(getattr(hook, "__self__", hook)), [first]
+    for function in functions:
+        names = function.__code__.co_names
+        named = [
+            *map(function.__globals__.get, names),
+            *(getattr(kind, x, None) for x in names),
+            *closure(function),
+        ]
+        functions += {x for x in named if is_own_function(x) and x not in functions}
+    return _returns_a_value(first.__code__) or any(_has_a_write(x.__code__) for x in functions)
 
 
 class _WatchedHook:
@@ -85,8 +105,7 @@ class HookWatch:
 
     def may_write(self) -> bool:
         """A hook that waits for some place in the prompt would never be seen to, if that place is cached."""
-        codes = (_code_of(table.get(key)) for table, key in self._places)
-        return any(code and _has_a_write(code) for code in codes)
+        return any(_may_write(table[key]) for table, key in self._places if key in table)
 
     def __enter__(self) -> None:
         with _fork.lock:

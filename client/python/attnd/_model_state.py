@@ -87,7 +87,12 @@ def _attribute_names(all_names: tuple[str, ...]) -> tuple[list[str], str]:
     return names, " ".join(names)
 
 
-def _closure(function: FunctionType) -> Iterator[Any]:
+def is_own_function(value: Any) -> bool:
+    """The program's, and not a library's."""
+    return isinstance(value, FunctionType) and not _release(value.__globals__.get("__name__"))
+
+
+def closure(function: FunctionType) -> Iterator[Any]:
     for cell in function.__closure__ or ():
         try:
             yield cell.cell_contents
@@ -112,8 +117,10 @@ class ModelState:
         self._replacements = replacements or {}
         self._words: list[Any] = []
         self._seen: dict[int, tuple[int, Any]] = {}
+        self._names: set[str] = set()
         try:
             self._add(model)
+            self._add_pytorch_functions()
         except (RecursionError, TypeError, AttributeError) as error:
             raise UnsharableError(f"what it holds cannot be read: {error!r}") from error
         self.structure = hashlib.sha256(repr(self._words).encode(errors="backslashreplace")).digest()
@@ -214,7 +221,8 @@ class ModelState:
         (digest, names), scope = _read_code(function.__code__), function.__globals__
         release = _release(scope.get("__name__"))
         self._words.append((digest, release))
-        self._add((function.__defaults__, function.__kwdefaults__, *_closure(function)))
+        self._names.update(names)
+        self._add((function.__defaults__, function.__kwdefaults__, *closure(function)))
         for name in names:
             if name not in scope:
                 continue
@@ -228,6 +236,18 @@ class ModelState:
                 self._words.append(_read_code(value.__code__)[0])
             elif callable(value) and not isinstance(value, type):
                 self._add(value)
+
+    def _add_pytorch_functions(self) -> None:
+        """Those that the code may call, since a program can replace them."""
+        for scope in map(vars, (torch, nn.functional, Tensor)):
+            for name in sorted(self._names & scope.keys()):
+                value = scope[name]
+                is_own = is_own_function(value) or not _release(type(value).__module__)
+                if is_own or isinstance(value, functools.partial):
+                    self._add(value)
+                elif inspect.isroutine(value):
+                    module = getattr(value, "__globals__", {}).get("__name__")
+                    self._words.append((getattr(value, "__qualname__", None), module))
 
     def _add_object(self, value: Any) -> None:
         """By what pickle would store."""
