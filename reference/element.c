@@ -11,17 +11,6 @@ union element {
     float f32;
 };
 
-size_t element_size(attnd_dtype dtype)
-{
-    static const size_t sizes[] = {
-        [ATTND_FP16] = 2, [ATTND_BF16] = 2,     [ATTND_FP32] = 4,
-        [ATTND_BOOL] = 1, [ATTND_INT32] = 4,    [ATTND_INT64] = 8,
-        [ATTND_INT8] = 1, [ATTND_FP8_E4M3] = 1, [ATTND_FP8_E4M3_FNUZ] = 1,
-    };
-
-    return sizes[dtype];
-}
-
 int element_digits(attnd_dtype dtype)
 {
     return dtype == ATTND_FP16 ? 11 : dtype == ATTND_BF16 ? 8 : 24;
@@ -198,5 +187,5 @@ void *element_address(const attnd_tensor *tensor, int64_t index)
         offset += (index - outer * size) * tensor->strides[axis];
         index = outer;
     }
-    return (char *)tensor->data + offset * (int64_t)element_size(tensor->dtype);
+    return (char *)tensor->data + offset * (int64_t)dtype_size(tensor->dtype);
 }

@@ -1,9 +1,7 @@
 /* Single elements of tensors in this process's memory, read and written as doubles. Any thread. */
 #pragma once
 
-#include "proto/op/attnd_op.h"
-
-size_t element_size(attnd_dtype dtype);
+#include "proto/op/tensor.h"
 
 /* The bits of a float type's significand, the implicit one included. */
 int element_digits(attnd_dtype dtype);

@@ -22,7 +22,7 @@ double noise_normal(struct noise *noise)
 /* The first values are drawn afresh, and each later one is picked at random from among them. */
 void noise_fill(struct noise *noise, attnd_dtype dtype, void *data, size_t count)
 {
-    size_t size = element_size(dtype);
+    size_t size = dtype_size(dtype);
     uint16_t *narrow = data;
     uint32_t *wide = data;
     uint64_t bits = 0;

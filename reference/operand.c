@@ -39,7 +39,7 @@ struct operand operand_of(const attnd_tensor *tensor, const char *axes)
 double operand_load(const struct operand *operand, struct place place)
 {
     const attnd_tensor *tensor = operand->tensor;
-    int64_t offset = place_dot(place, operand->stride) * (int64_t)element_size(tensor->dtype);
+    int64_t offset = place_dot(place, operand->stride) * (int64_t)dtype_size(tensor->dtype);
 
     return element_load(tensor->dtype, (const char *)tensor->data + offset);
 }

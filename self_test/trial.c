@@ -28,7 +28,7 @@ void trial_begin(struct trial *trial, const char *format, ...)
 
 attnd_tensor *trial_output(struct trial *trial, attnd_tensor tensor)
 {
-    const size_t bytes = (size_t)element_count(&tensor) * element_size(tensor.dtype);
+    const size_t bytes = (size_t)element_count(&tensor) * dtype_size(tensor.dtype);
 
     assert(trial->tensor_count < TRIAL_MAX_TENSORS && bytes <= SELF_TEST_BYTES - trial->bytes);
     tensor.data = memset(trial->memory + trial->bytes, UNWRITTEN_BYTE, bytes);
@@ -41,7 +41,7 @@ attnd_tensor *trial_output(struct trial *trial, attnd_tensor tensor)
 attnd_tensor *trial_input(struct trial *trial, attnd_tensor tensor)
 {
     attnd_tensor *input = trial_output(trial, tensor);
-    const size_t size = element_size(input->dtype);
+    const size_t size = dtype_size(input->dtype);
     const double width = dtype_is_quantized(input->dtype) ? 2 * element_largest_code(input->dtype) : 3.5;
 
     for (size_t i = (size_t)element_count(input); i-- > 0;) {

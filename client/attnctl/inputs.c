@@ -117,14 +117,14 @@ static attnd_status find_outlier(const struct stored_tensor *tensor, int64_t mos
 
     stored_tensor_bytes(tensor, &bytes);
 
-    size_t count = bytes / element_size(tensor->dtype);
+    size_t count = bytes / dtype_size(tensor->dtype);
     AUTO_FREE char *entries = malloc(bytes + 1);
     if (!entries)
         return error_no_memory(error);
     stored_tensor_read(tensor, tensor->dtype, entries);
     *index = -1;
     for (size_t i = count; i-- > 0;) {
-        const char *entry = entries + i * element_size(tensor->dtype);
+        const char *entry = entries + i * dtype_size(tensor->dtype);
         double value = is_int8(tensor) ? *(const int8_t *)entry : element_load(tensor->dtype, entry);
 
         if (value < 0 || value > (double)most)

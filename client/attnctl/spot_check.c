@@ -29,7 +29,7 @@ static attnd_status spot_fetch(struct spot *spot, const attnd_tensor **tensor, i
     attnd_tensor part = **tensor, *copy = &spot->copies[spot->count++];
     int64_t skipped = (part.shape[spot->row_axis] - rows) * part.strides[spot->row_axis];
 
-    part.offset += (uint64_t)skipped * element_size(part.dtype);
+    part.offset += (uint64_t)skipped * dtype_size(part.dtype);
     part.shape[0] = part.shape[1] = part.shape[2] = 1;
     part.shape[spot->row_axis] = rows;
     *copy = attnd_tensor_dense(part.dtype, part.rank, part.shape);

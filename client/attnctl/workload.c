@@ -50,7 +50,7 @@ static attnd_status fill(struct workload *workload, const attnd_tensor *tensor, 
 
         source.shape[0] = target.shape[0];
         target.buffer = tensor->buffer;
-        target.offset = tensor->offset + (uint64_t)done * element_size(tensor->dtype);
+        target.offset = tensor->offset + (uint64_t)done * dtype_size(tensor->dtype);
         status = attnd_run(workload->client, &copy, NULL, error);
     }
     attnd_buffer_free(source.buffer);
@@ -167,5 +167,5 @@ double workload_bytes(const struct workload_shape *shape)
         (double)shape->heads * (double)shape->queries + (double)shape->kv_heads * (double)shape->keys;
 
     return (shape->backward ? 4 : 2) * rows * (double)shape->batch * (double)shape->dim *
-           (double)element_size(shape->dtype);
+           (double)dtype_size(shape->dtype);
 }

@@ -45,8 +45,8 @@ struct gpu_tensor_map {
 
 #define GPU_COUNTERS 16384
 
-/* A stream, as the device layer lends it. What is put on it runs in order. The first failure sticks and
- * turns later calls into nothing, so a plan need not check each. */
+/* A stream, of the device layer. What is put on it runs in order. After a failure, later calls do
+ * nothing, so a plan need not check each. */
 struct gpu_stream {
     void (*launch)(struct gpu_stream *stream, const struct gpu_launch *launch);
     void (*zero)(struct gpu_stream *stream, uint64_t address, uint64_t bytes);

@@ -69,7 +69,7 @@ static void poison_scratch(attnd_dtype dtype)
         trial_new_forward(dtype, (struct trial_shape){1, 4, 4, 96, 256, 128}, (attnd_op){0});
     struct trial *backward = trial_new_backward(forward);
 
-    memset(forward->op.k->data, 0xFF, (size_t)element_count(forward->op.k) * element_size(dtype));
+    memset(forward->op.k->data, 0xFF, (size_t)element_count(forward->op.k) * dtype_size(dtype));
     trial_run(backward, device);
     trial_run(forward, device);
     ck_assert(isnan(element_get(forward->op.out, 0)));

@@ -16,7 +16,7 @@ attnd_tensor *trial_tensor(struct trial *trial, attnd_dtype dtype, uint32_t rank
     attnd_tensor *tensor = &trial->tensors[trial->tensor_count++];
 
     *tensor = attnd_tensor_dense(dtype, rank, shape);
-    tensor->data = calloc((size_t)MAX(element_count(tensor), 1), element_size(dtype));
+    tensor->data = calloc((size_t)MAX(element_count(tensor), 1), dtype_size(dtype));
     ck_assert_ptr_nonnull(tensor->data);
     if (dtype <= ATTND_FP32)
         noise_fill(&noise, dtype, tensor->data, (size_t)element_count(tensor));
@@ -118,7 +118,7 @@ void trial_judge(const struct trial *trial)
 /* FNV-1a. */
 static uint64_t take_output(const attnd_tensor *tensor, uint64_t hash)
 {
-    size_t bytes = tensor ? (size_t)element_count(tensor) * element_size(tensor->dtype) : 0;
+    size_t bytes = tensor ? (size_t)element_count(tensor) * dtype_size(tensor->dtype) : 0;
 
     for (size_t i = 0; i < bytes; i++) {
         unsigned char *byte = (unsigned char *)tensor->data + i;

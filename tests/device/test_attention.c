@@ -116,7 +116,7 @@ static void judge_both_passes(attnd_op op)
 
 static void assert_same_bits(const attnd_tensor *a, const attnd_tensor *b)
 {
-    ck_assert(memcmp(a->data, b->data, (size_t)element_count(a) * element_size(a->dtype)) == 0);
+    ck_assert(memcmp(a->data, b->data, (size_t)element_count(a) * dtype_size(a->dtype)) == 0);
 }
 
 START_TEST(each_plain_variant_is_right)

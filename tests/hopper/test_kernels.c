@@ -67,7 +67,7 @@ static void assert_guards_are_whole(void)
 {
     for (const attnd_tensor *tensor = arena.tensors; tensor < arena.tensors + arena.tensor_count; tensor++)
         for (int64_t i = 0; i < element_count(tensor); i++)
-            memset(element_address(tensor, i), POISON, element_size(tensor->dtype));
+            memset(element_address(tensor, i), POISON, dtype_size(tensor->dtype));
     for (size_t i = 0; i < arena.used + GUARD_BYTES; i++)
         if (arena.bytes[i] != POISON)
             ck_abort_msg("byte %zu belongs to no tensor, and was written", i);
@@ -80,7 +80,7 @@ static attnd_tensor *blank(attnd_dtype dtype, uint32_t rank, const int64_t *shap
     *tensor = attnd_tensor_dense(dtype, rank, shape);
     for (uint32_t axis = 0; rank > 2 && axis < rank - 1; axis++)
         tensor->strides[axis] = tensor->strides[axis] / shape[rank - 1] * (shape[rank - 1] + ROW_PADDING);
-    tensor->data = allocate(tensor->strides[0] * shape[0] * element_size(dtype));
+    tensor->data = allocate(tensor->strides[0] * shape[0] * dtype_size(dtype));
     return tensor;
 }
 
@@ -368,7 +368,7 @@ END_TEST
 
 static void assert_same_bits(const attnd_tensor *a, const attnd_tensor *b)
 {
-    ck_assert(memcmp(a->data, b->data, a->strides[0] * a->shape[0] * element_size(a->dtype)) == 0);
+    ck_assert(memcmp(a->data, b->data, a->strides[0] * a->shape[0] * dtype_size(a->dtype)) == 0);
 }
 
 START_TEST(slices_change_no_bit)

@@ -46,9 +46,9 @@ static attnd_tensor spread(attnd_buffer *arena, size_t lane, const attnd_tensor 
                  far = attnd_tensor_dense(near->dtype, near->rank, slab.shape);
     uint64_t step = ROUND_UP(DIV_UP(FAR_BYTES, (uint64_t)near->shape[axis] - 1), PITCH);
 
-    ck_assert_uint_le((size_t)element_count(&slab) * element_size(slab.dtype), LANE);
+    ck_assert_uint_le((size_t)element_count(&slab) * dtype_size(slab.dtype), LANE);
     far.shape[axis] = near->shape[axis];
-    far.strides[axis] = (int64_t)(step / element_size(far.dtype));
+    far.strides[axis] = (int64_t)(step / dtype_size(far.dtype));
     return arena_place(arena, lane * LANE, far);
 }
 

@@ -72,7 +72,7 @@ static void scramble(struct rig *rig, attnd_tensor *tensor, enum use use)
 /* The bytes from the lowest element to the end of the highest, and where in them the first element is. */
 static size_t span_of(const attnd_tensor *tensor, size_t *origin)
 {
-    size_t size = element_size(tensor->dtype), span = size;
+    size_t size = dtype_size(tensor->dtype), span = size;
 
     *origin = 0;
     if (element_count(tensor) == 0)
@@ -114,11 +114,10 @@ attnd_tensor *rig_tensor(struct rig *rig, enum use use, attnd_dtype dtype, uint3
     if (rig->scrambled && rig_chance(rig, 0.7))
         scramble(rig, tensor, use);
     if (rig->scrambled && rig_chance(rig, 0.3))
-        gap = (size_t)rig_draw(rig, 1, 7) * element_size(dtype);
+        gap = (size_t)rig_draw(rig, 1, 7) * dtype_size(dtype);
 
     /* The tensor lies against one end or the other. */
-    size_t span = span_of(tensor, &origin),
-           unit = on_device ? MAX(element_size(dtype), 2) : region_page_size();
+    size_t span = span_of(tensor, &origin), unit = on_device ? MAX(dtype_size(dtype), 2) : region_page_size();
     size_t size = ROUND_UP(MAX(span + gap, 1), unit);
     size_t offset = origin + (rig_chance(rig, 0.5) ? gap : size - span - gap);
     region_open(rig, region, size, on_device);
@@ -251,7 +250,7 @@ static void expect_outputs(const struct rig *rig, const attnd_op *op)
         attnd_tensor expected = view_before(rig, output);
         for (int64_t index = element_count(output); index-- > 0;)
             memcpy(element_address(&expected, index), element_address(output, index),
-                   element_size(output->dtype));
+                   dtype_size(output->dtype));
     }
     if (op->k_new) {
         expect_append(rig, op, false);

@@ -8,7 +8,7 @@
 attnd_tensor view_slice(const attnd_tensor *tensor, uint32_t axis, int64_t first, int64_t count)
 {
     attnd_tensor slice = *tensor;
-    int64_t shift = count ? first * tensor->strides[axis] * (int64_t)element_size(tensor->dtype) : 0;
+    int64_t shift = count ? first * tensor->strides[axis] * (int64_t)dtype_size(tensor->dtype) : 0;
 
     slice.shape[axis] = count;
     slice.offset += (uint64_t)shift;
@@ -38,7 +38,7 @@ void view_copy(const attnd_tensor *target, const attnd_tensor *source)
 bool view_equals(const attnd_tensor *a, const attnd_tensor *b)
 {
     for (int64_t i = element_count(a); i-- > 0;)
-        if (memcmp(element_address(a, i), element_address(b, i), element_size(a->dtype)) != 0)
+        if (memcmp(element_address(a, i), element_address(b, i), dtype_size(a->dtype)) != 0)
             return false;
     return true;
 }

@@ -137,7 +137,7 @@ attnd_status safetensors_parse(const void *bytes, size_t size, struct stored_lis
 
 static size_t tensor_bytes(const attnd_tensor *tensor)
 {
-    return (size_t)element_count(tensor) * element_size(tensor->dtype);
+    return (size_t)element_count(tensor) * dtype_size(tensor->dtype);
 }
 
 static json_t *format_entry(const attnd_tensor *tensor, size_t offset)
@@ -161,7 +161,7 @@ static json_t *format_entry(const attnd_tensor *tensor, size_t offset)
 static int wider_first(const void *a, const void *b)
 {
     const struct named_tensor *first = a, *second = b;
-    int order = (int)element_size(second->tensor->dtype) - (int)element_size(first->tensor->dtype);
+    int order = (int)dtype_size(second->tensor->dtype) - (int)dtype_size(first->tensor->dtype);
 
     return order ? order : strcmp(first->name, second->name);
 }

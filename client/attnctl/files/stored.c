@@ -89,7 +89,7 @@ attnd_status stored_check_tail(const unsigned char *tail, size_t size, attnd_err
 
 bool stored_tensor_bytes(const struct stored_tensor *tensor, uint64_t *bytes)
 {
-    int64_t product = (int64_t)element_size(tensor->dtype);
+    int64_t product = (int64_t)dtype_size(tensor->dtype);
     bool empty = false;
 
     /* The other axes of an empty tensor must not overflow either, or its strides would. */
@@ -105,7 +105,7 @@ bool stored_tensor_bytes(const struct stored_tensor *tensor, uint64_t *bytes)
 void stored_tensor_read(const struct stored_tensor *tensor, attnd_dtype dtype, void *destination)
 {
     attnd_tensor view = attnd_tensor_dense(tensor->dtype, tensor->rank, tensor->shape);
-    size_t size = element_size(tensor->dtype);
+    size_t size = dtype_size(tensor->dtype);
     int64_t count = element_count(&view), stride = 1;
 
     if (count > 0 && !tensor->big_endian && !tensor->column_major && dtype == tensor->dtype) {
@@ -117,7 +117,7 @@ void stored_tensor_read(const struct stored_tensor *tensor, attnd_dtype dtype, v
         view.strides[axis] = stride;
     for (int64_t index = 0; index < count; index++) {
         const unsigned char *source = element_address(&view, index);
-        char *target = (char *)destination + (size_t)index * element_size(dtype);
+        char *target = (char *)destination + (size_t)index * dtype_size(dtype);
         unsigned char element[8];
 
         for (size_t byte = 0; byte < size; byte++)
