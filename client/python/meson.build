@@ -46,6 +46,10 @@ if is_wheel
       '_stand_ins/flash_attn/layers/__pycache__',
       '_stand_ins/flash_attn/ops/__pycache__',
       '_stand_ins/flash_attn/ops/triton/__pycache__',
+      '_stand_ins/for-sageattention/sageattention/__pycache__',
+      '_stand_ins/for-xformers/xformers/__pycache__',
+      '_stand_ins/for-xformers/xformers/ops/__pycache__',
+      '_stand_ins/for-xformers/xformers/ops/fmha/__pycache__',
     ],
     install_tag: 'wheel',
   )

@@ -37,10 +37,10 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     run = commands.add_parser(
         "run",
         help="run a program with its attention computed by attnd",
-        usage="%(prog)s [--share] [--no-flash-attn] [-m] PROGRAM [ARGUMENT ...]",
+        usage="%(prog)s [--share] [--no-LIBRARY] [-m] PROGRAM [ARGUMENT ...]",
         description="Runs a Python program with PyTorch's scaled_dot_product_attention routed to attnd, and "
-        "with attnd as its flash_attn. Reports at the end how many calls attnd served."
-        " Its children count too.",
+        "with attnd as its flash_attn, sageattention and xformers. Reports at the end how many calls attnd "
+        "served. Its children count too.",
         epilog="example: python -m attnd run main.py --listen",
     )
     run.add_argument(
@@ -49,7 +49,9 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     run.add_argument(
         "--share", action="store_true", help="as if attnd.transformers.share() were called on every model"
     )
-    run.add_argument("--no-flash-attn", action="store_true", help="leave `import flash_attn` as it is")
+    for library in _launcher.LIBRARIES:
+        flag = "--no-" + library.replace("_", "-")
+        run.add_argument(flag, action="store_true", help=f"leave `import {library}` as it is")
     run.add_argument("program", nargs=argparse.REMAINDER, metavar="PROGRAM")
     parsed = parser.parse_args(arguments)
     if not parsed.program:
@@ -88,7 +90,8 @@ def main() -> None:
         sys.exit(_fork.load("_report").main(sys.argv[2:]))
     parsed = _parse(sys.argv[1:])
     sys.argv = parsed.program
-    atexit.register(_report, _launcher.start(not parsed.no_flash_attn, parsed.share), os.getpid())
+    libraries = [library for library in _launcher.LIBRARIES if not getattr(parsed, f"no_{library}")]
+    atexit.register(_report, _launcher.start(libraries, parsed.share), os.getpid())
     _run_as_main(sys.argv[0], parsed.is_module)
 
 

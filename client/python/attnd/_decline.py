@@ -17,6 +17,10 @@ def for_kind(tensors: tuple[Any, ...], taken_types: frozenset[object]) -> str | 
     query, key, value, _ = tensors
     if not taken_types.issuperset(map(type, tensors)) or query.is_nested or key.is_nested or value.is_nested:
         return "nested tensors or a tensor subclass"
+    return for_type(query)
+
+
+def for_type(query: torch.Tensor) -> str | None:
     if query.dtype not in _DTYPES:
         return str(query.dtype)
     if not (query.is_cuda or query.is_cpu):
@@ -41,6 +45,6 @@ def for_device(query: torch.Tensor) -> str | None:
     return f"a device that it cannot use: {failure}" if failure else None
 
 
-def note(reason: str) -> None:
+def note(reason: str, library: str = "PyTorch") -> None:
     if _counts.count_declined(reason) == 1:
-        warnings.warn(f"attnd leaves attention to PyTorch for {reason}", stacklevel=3)
+        warnings.warn(f"attnd leaves attention to {library} for {reason}", stacklevel=3)

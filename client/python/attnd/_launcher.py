@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.abc
 import importlib.machinery
 import importlib.util
 import json
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -17,6 +18,10 @@ from ._tally import Tally
 
 _VARIABLE = "ATTND_RUN"
 _STAND_INS, _STARTUP = (str(Path(__file__).with_name(name)) for name in ("_stand_ins", "_startup"))
+
+# The libraries whose attention attnd answers for.
+LIBRARIES = ("flash_attn", "sageattention", "xformers")
+_Context = Callable[[], contextlib.AbstractContextManager[None]]
 
 
 def _route() -> None:
@@ -34,8 +39,8 @@ def _share() -> None:
 class _AfterImport(importlib.abc.MetaPathFinder):
     """Waits for the program to import a module, since programs set its environment variables before that."""
 
-    def __init__(self, name: str, action: Callable[[], None]) -> None:
-        self.name, self._action, self._is_searching = name, action, False
+    def __init__(self, name: str, action: Callable[[], None], context: _Context) -> None:
+        self.name, self._action, self._context, self._is_searching = name, action, context, False
 
     def find_spec(self, name: str, *_: Any, **__: Any) -> importlib.machinery.ModuleSpec | None:
         if name != self.name or self._is_searching:
@@ -49,7 +54,8 @@ class _AfterImport(importlib.abc.MetaPathFinder):
             execute = spec.loader.exec_module
 
             def execute_and_act(module: ModuleType) -> None:
-                execute(module)
+                with self._context():
+                    execute(module)
                 sys.meta_path.remove(self)
                 self._action()
 
@@ -57,29 +63,60 @@ class _AfterImport(importlib.abc.MetaPathFinder):
         return spec
 
 
-def _after_import(name: str, action: Callable[[], None]) -> None:
+def _after_import(name: str, action: Callable[[], None], context: _Context = contextlib.nullcontext) -> None:
     if name in sys.modules:
         action()
     elif not any(isinstance(finder, _AfterImport) and finder.name == name for finder in sys.meta_path):
-        sys.meta_path.insert(0, _AfterImport(name, action))
+        sys.meta_path.insert(0, _AfterImport(name, action, context))
 
 
-def _set_up(tally: Tally, with_flash_attn: bool, shares: bool, place_in_path: int) -> None:
+@contextlib.contextmanager
+def _without_flash_attn() -> Iterator[None]:
+    """xformers would look for the compiled module of any flash_attn that it finds."""
+    if _STAND_INS not in sys.path:
+        yield
+        return
+    modules: dict[str, Any] = sys.modules
+    imported, modules["flash_attn"] = modules.get("flash_attn"), None
+    try:
+        yield
+    finally:
+        del modules["flash_attn"]
+        modules.update({"flash_attn": imported} if imported else {})
+
+
+def _answer(library: str, module: str, context: _Context = contextlib.nullcontext) -> None:
+    """A library that is installed keeps all but the attention in `module`. Otherwise it has a stand-in."""
+
+    def take_over() -> None:
+        if not (sys.modules[module].__file__ or _STAND_INS).startswith(_STAND_INS):
+            importlib.import_module(f"attnd._{library}").take_over(sys.modules[module])
+
+    _after_import(module, take_over, context)
+    spec = importlib.util.find_spec(library)
+    if not (spec and spec.origin):
+        sys.path.append(os.path.join(_STAND_INS, f"for-{library}"))
+
+
+def _set_up(tally: Tally, libraries: list[str], shares: bool, place_in_path: int) -> None:
     tally.join()
-    if _STAND_INS in sys.path:
-        sys.path.remove(_STAND_INS)
-    if with_flash_attn:
+    sys.path[:] = [folder for folder in sys.path if not folder.startswith(_STAND_INS)]
+    if "flash_attn" in libraries:
         sys.path.insert(place_in_path, _STAND_INS)
+    if "sageattention" in libraries:
+        _answer("sageattention", "sageattention")
+    if "xformers" in libraries:
+        _answer("xformers", "xformers.ops", _without_flash_attn)
     _after_import("torch", _route)
     if shares:
         _after_import("transformers.modeling_utils", _share)
 
 
-def start(with_flash_attn: bool, shares: bool) -> Tally:
+def start(libraries: list[str], shares: bool) -> Tally:
     """In the first process, whose path starts with the program's folder."""
     tally = Tally.new()
-    _set_up(tally, with_flash_attn, shares, 1)
-    os.environ[_VARIABLE] = json.dumps([tally.path, tally.target, with_flash_attn, shares])
+    _set_up(tally, libraries, shares, 1)
+    os.environ[_VARIABLE] = json.dumps([tally.path, tally.target, libraries, shares])
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (_STARTUP, os.environ.get("PYTHONPATH"))))
     return tally
 
@@ -87,5 +124,5 @@ def start(with_flash_attn: bool, shares: bool) -> Tally:
 def join_parent() -> None:
     """In a new interpreter, before the program's folder is put on its path."""
     if _VARIABLE in os.environ:
-        path, target, with_flash_attn, shares = json.loads(os.environ[_VARIABLE])
-        _set_up(Tally(path, target), with_flash_attn, shares, 0)
+        path, target, libraries, shares = json.loads(os.environ[_VARIABLE])
+        _set_up(Tally(path, target), libraries, shares, 0)
