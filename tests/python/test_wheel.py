@@ -12,6 +12,8 @@ from support import ROOT
 
 # The GPU kernels take minutes to build, and are the same files as in any other build.
 CPU_ONLY = "--config-settings=setup-args=-Dgpu_targets="
+# So does optimising the rest, which changes nothing about how it is packaged.
+UNOPTIMISED = "--config-settings=setup-args=-Dc_args=-O0 -g0 -DCPU_TEST_BUILD"
 
 
 def run(*command, **options):
@@ -43,7 +45,7 @@ def test_a_repaired_wheel_is_self_contained(tmp_path, alone):
     pytest.importorskip("auditwheel")
     if not shutil.which("patchelf"):
         pytest.skip("needs patchelf")
-    pip("wheel", "--no-deps", CPU_ONLY, "--wheel-dir", tmp_path / "built", ROOT)
+    pip("wheel", "--no-deps", CPU_ONLY, UNOPTIMISED, "--wheel-dir", tmp_path / "built", ROOT)
     run(
         sys.executable,
         "-m",

@@ -11,7 +11,15 @@
 /* The most keys that are dotted with a row at once: the pointers to more would not fit in registers. */
 #define DECODE_KEYS MIN(LANES, 8)
 
-KERNEL_INLINE vec decode_load(struct line line, int first, int length)
+/* A copy of the products for each type takes minutes to compile with sanitizers. Builds that only tests run
+ * have one copy, which looks at the type in each load. */
+#ifdef CPU_TEST_BUILD
+#define DECODE_PER_TYPE static __attribute__((noinline))
+#else
+#define DECODE_PER_TYPE KERNEL_INLINE
+#endif
+
+DECODE_PER_TYPE vec decode_load(struct line line, int first, int length)
 {
     return type_is_quantized(line.type) ? codes_load(line, first, length) : line_load(line, first, length);
 }
@@ -112,8 +120,8 @@ KERNEL_INLINE void decode_rows(enum decode_product product, struct matrix c, str
         decode_add_rows(c, left, right, ahead, rows);
 }
 
-KERNEL_INLINE void decode_typed(enum decode_product product, struct matrix c, struct operand left,
-                                struct lines right, struct lines ahead, int rows, uint32_t type)
+DECODE_PER_TYPE void decode_typed(enum decode_product product, struct matrix c, struct operand left,
+                                  struct lines right, struct lines ahead, int rows, uint32_t type)
 {
     right.type = ahead.type = type;
     if (rows == 1)

@@ -20,7 +20,7 @@ foreach name, macros : model_builds
   model_libraries += static_library(
     'cpu-model-' + name,
     files('../../../kernels/cpu/simd/kernels.c'),
-    c_args: model_flags + macros + ['-DCPU_KERNELS=cpu_kernels_' + name, '-ffp-contract=fast'],
+    c_args: model_flags + macros + ['-DCPU_TEST_BUILD', '-DCPU_KERNELS=cpu_kernels_' + name, '-ffp-contract=fast'],
     include_directories: [include_directories('.'), root],
     override_options: ['optimization=1'],
     build_by_default: false,
