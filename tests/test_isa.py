@@ -6,6 +6,7 @@ usage: test_isa.py BUILD CHIP [TEST...]
 
 import dataclasses
 import functools
+import gc
 import itertools
 import re
 import sys
@@ -248,4 +249,5 @@ class Shares(unittest.TestCase):
 
 
 if __name__ == "__main__":
+    gc.disable()  # the traces are kept to the end, and searching them for cycles takes a third of the time
     unittest.main(argv=sys.argv[:1] + sys.argv[3:])
