@@ -71,5 +71,5 @@ foreach build : gpu_builds
   endif
 endforeach
 if portable_ptx.length() > 0
-  test('sm_80-assemble', find_program('hopper/assemble.sh'), args: portable_ptx, timeout: 600)
+  test('sm_80-assemble', find_program('hopper/assemble.sh'), args: portable_ptx, timeout: 600, priority: 1)
 endif
