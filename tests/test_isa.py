@@ -26,16 +26,16 @@ BUILD, CHIP = Path(sys.argv[1]), CHIPS[sys.argv[2]]
 # The least matrix share in fp16, in percent, by dim and options. None leaves a job out, for CI's time.
 TARGETS = ("gfx90a", "gfx1100", "gfx942", "gfx950", "gfx1030", "gfx1200")
 LEAST_SHARES = {
-    (64,): (70, 78, 53, 29, 82, 69),
-    (128,): (82, 87, 69, 41, 92, 80),
-    (128, "backward"): (55, 55, 50, 32, 64, 57),
-    (128, "mask"): (73, 80, 58, 34, 89, 72),
-    (128, "dropout"): (55, 70, 37, 20, 82, 56),
+    (64,): (70, 78, 53, 36, 82, 69),
+    (128,): (82, 87, 69, 53, 92, 80),
+    (128, "backward"): (55, 55, 50, 40, 64, 57),
+    (128, "mask"): (73, 80, 58, 42, 89, 72),
+    (128, "dropout"): (55, 70, 37, 23, 82, 56),
     (128, "bias"): (73, 80, None, None, None, None),
     (128, "causal"): (70, 80, None, None, None, None),
     (64, "mask"): (60, 71, None, None, None, None),
     (64, "bias"): (60, 71, None, None, None, None),
-    (40,): (47, 60, None, None, None, None),
+    (40,): (53, 60, None, None, None, None),
     (80,): (62, 68, None, None, None, None),
     (96,): (75, 82, None, None, None, None),
     (160,): (82, 86, None, None, None, None),

@@ -1,5 +1,5 @@
-/* A family is the chips that share a tile layer. Its folder in family/ has target.h, tile.h and shapes.h. The
- * build names the folder in GPU_FAMILY. */
+/* A family is the chips that share a tile layer and shapes. Its folder in family/ has target.h, tile.h and
+ * shapes.h. The build names the folder in GPU_FAMILY. */
 #pragma once
 
 #ifndef GPU_FAMILY

@@ -27,7 +27,8 @@ gpu_host_sources = files(
 #   flags     more for clang
 #
 # Each of the last four may instead be a dictionary by family, where 'amd' stands for AMD's that are not named.
-amd_families = ['cdna2', 'rdna2', 'rdna3', 'rdna4']
+cdna_families = ['cdna2', 'cdna3', 'cdna4']
+amd_families = cdna_families + ['rdna2', 'rdna3', 'rdna4']
 gpu_modules = []
 gpu_modules += {'name': 'small', 'source': 'small/kernels.c', 'uniform_branches': false}
 gpu_modules += {'name': 'quantize', 'source': 'small/quantize.c', 'uniform_branches': false}

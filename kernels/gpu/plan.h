@@ -7,7 +7,9 @@
 #include "proto/op/attnd_op.h"
 
 enum gpu_family {
-    GPU_CDNA2, /* and later */
+    GPU_CDNA2,
+    GPU_CDNA3,
+    GPU_CDNA4,
     GPU_RDNA2,
     GPU_RDNA3, /* and 3.5 */
     GPU_RDNA4,

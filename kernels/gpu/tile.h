@@ -23,7 +23,9 @@
  * interleave_bytes(first, second, half) makes two 16-bit numbers from one half of each word: `first` has
  * their lower bytes, and `second` their upper.
  *
- * The includer defines the constants TILE_FP16, false for bf16, and LDS_DIM, a multiple of 64. */
+ * The includer defines these constants: TILE_FP16, false for bf16; DIM, the most dims of the first product,
+ * or 0 for any; LDS_DIM, a multiple of 64; and WAVE_COLUMNS, the streamed rows that a wave takes at a time.
+ */
 #pragma once
 
 #include "kernels/gpu/target.h"
@@ -46,6 +48,11 @@ KERNEL_INLINE uint32_t pack_operands(float low, float high)
 }
 
 #include FAMILY_HEADER(tile.h)
+
+/* How many tiles of streamed rows one mma_ab takes, as arrays of frag_p and frag_v. */
+#ifndef AB_TILES
+#define AB_TILES 1
+#endif
 
 KERNEL_INLINE void b_tile_store(SHARED char *lds_tile, uint32_t row, uint32_t chunk,
                                 const struct patch *patch)

@@ -115,7 +115,7 @@ HIP_CALL(hipDeviceGetAttribute, int *value, enum attribute attribute, int device
         *value = (int)(counts_pairs ? standin.processors / 2 : standin.processors);
         return HIP_OK;
     case ATTRIBUTE_SHARED_BYTES:
-        *value = LDS_BYTES;
+        *value = (int)lds_bytes_of(standin.devices[device].arch);
         return HIP_OK;
     case ATTRIBUTE_VIRTUAL_MEMORY:
         *value = !standin.old_kernel;

@@ -22,6 +22,11 @@ static size_t uses_bytes(void)
     return DIV_UP(block.launch->shared_bytes, WORD_BITS) * sizeof(struct uses);
 }
 
+size_t lds_bytes_of(const char *arch)
+{
+    return strcmp(arch, "gfx950") == 0 ? LDS_BYTES : 64 * KIB;
+}
+
 void lds_poison(void)
 {
     memset(gpu_shared, 0xFF, block.launch->shared_bytes);

@@ -7,10 +7,14 @@
 
 #include "tests/standin/lane.h"
 
-#define LDS_BYTES 65536
+/* The most of any chip. */
+#define LDS_BYTES 163840
 
 /* The name by which kernels know it. */
 extern LANE_EXPORT char gpu_shared[LDS_BYTES];
+
+/* What a block may have on this chip. */
+size_t lds_bytes_of(const char *arch);
 
 void lds_poison(void);
 void lds_pass_barrier(void);

@@ -1,6 +1,6 @@
 # The stand-in for the HIP library, and beside it a host build of each AMD module. It defines:
 #   standin_library   the library, for --hip-library or to link with
-#   standin_targets   a code target of each family that is built, on which the kernels' tests run
+#   standin_targets   a code target of each tile layer that is built, on which the kernels' tests run
 #   standin_device_targets  those of them on which the tests of the device layer and the daemon run too
 #   standin_depends   what a test that uses it must depend on
 #   standin_modules   the host builds, by NAME.TARGET, for a test that needs only some
@@ -77,19 +77,19 @@ foreach setting : [
   standin_kernel_flags += ['-mllvm', '-asan-' + setting]
 endforeach
 
-# A family has one host build, which is named for its first chip.
+# A tile layer has one host build. It is named for its first chip, and has the shapes of the first that is built.
 built_as = {}
-foreach family : amd_families
+foreach layer : ['cdna', 'rdna2', 'rdna3', 'rdna4']
   members = []
-  foreach target, own : gpu_families
-    members += own == family ? target : []
+  foreach target, family : gpu_families
+    members += family.startswith(layer) ? target : []
   endforeach
   foreach target : members
     if target in gpu_targets
       standin_targets += target
       built_as += {target: members[0]}
       # Those tests do not depend on the tile layer, so one for each size of wave is enough.
-      if standin_device_targets.length() == 0 or family == 'rdna3'
+      if standin_device_targets.length() == 0 or layer == 'rdna3'
         standin_device_targets += target
       endif
       break

@@ -59,12 +59,17 @@ static const char *soname_of(const Elf64_Ehdr *elf)
     standin_abort("a code object has no soname");
 }
 
-/* A family has one host build, which is named for its first chip. */
+static bool is_cdna(const struct chip *chip)
+{
+    return strncmp(chip->family, "CDNA", 4) == 0;
+}
+
+/* A tile layer has one host build, which is named for its first chip. */
 static const char *built_as(const struct chip *chip)
 {
     const struct chip *first = chips;
 
-    while (strcmp(first->family, chip->family) != 0)
+    while (is_cdna(chip) ? !is_cdna(first) : strcmp(first->family, chip->family) != 0)
         first++;
     return first->arch;
 }
@@ -99,7 +104,7 @@ HIP_CALL(hipModuleLoadData, struct module **loaded, const Elf64_Ehdr *elf)
         return HIP_OUT_OF_MEMORY;
 
     module->library = open_host_build(soname_of(elf), chip);
-    module->common.wave_size = strcmp(chip->family, "CDNA2") == 0 ? 64 : 32;
+    module->common.wave_size = is_cdna(chip) ? 64 : 32;
     module->common.module = dlsym(module->library, "standin_module");
     snprintf(module->common.module_name, sizeof(module->common.module_name), "%s", soname_of(elf));
     list_init(&module->functions);
@@ -161,7 +166,8 @@ HIP_CALL(hipModuleLaunchKernel, struct function *function, unsigned blocks, unsi
     if (blocks == 0 || threads == 0 || threads > function->kernel.module->max_threads ||
         (uint64_t)blocks * threads > UINT32_MAX)
         return HIP_INVALID_CONFIGURATION;
-    if (shared_bytes > LDS_BYTES || argument_bytes > LAUNCH_MAX_ARGUMENT_BYTES)
+    if (shared_bytes > lds_bytes_of(standin.devices[call_device].arch) ||
+        argument_bytes > LAUNCH_MAX_ARGUMENT_BYTES)
         return HIP_INVALID_VALUE;
 
     struct launch_command *command = command_new(sizeof(*command), launch_command_run);

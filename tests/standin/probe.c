@@ -2,7 +2,9 @@
 
 enum {
     TILE_FP16 = 1,
+    DIM = 64,
     LDS_DIM = 64,
+    WAVE_COLUMNS = 16,
 };
 
 #include "kernels/gpu/tile.h"

@@ -5,6 +5,8 @@
 #include "base/macros.h"
 #include "kernels/gpu/family/ampere/shapes.h"
 #include "kernels/gpu/family/cdna2/shapes.h"
+#include "kernels/gpu/family/cdna3/shapes.h"
+#include "kernels/gpu/family/cdna4/shapes.h"
 #include "kernels/gpu/family/rdna2/shapes.h"
 #include "kernels/gpu/family/rdna3/shapes.h"
 #include "kernels/gpu/family/rdna4/shapes.h"
@@ -24,8 +26,9 @@
 const struct shapes *shapes_of(const struct gpu_target *target)
 {
     static const struct shapes *const by_family[] = {
-        [GPU_CDNA2] = &cdna2_shapes, [GPU_RDNA2] = &rdna2_shapes,   [GPU_RDNA3] = &rdna3_shapes,
-        [GPU_RDNA4] = &rdna4_shapes, [GPU_AMPERE] = &ampere_shapes, [GPU_HOPPER] = &ampere_shapes,
+        [GPU_CDNA2] = &cdna2_shapes,   [GPU_CDNA3] = &cdna3_shapes,   [GPU_CDNA4] = &cdna4_shapes,
+        [GPU_RDNA2] = &rdna2_shapes,   [GPU_RDNA3] = &rdna3_shapes,   [GPU_RDNA4] = &rdna4_shapes,
+        [GPU_AMPERE] = &ampere_shapes, [GPU_HOPPER] = &ampere_shapes,
     };
 
     return by_family[target->family];

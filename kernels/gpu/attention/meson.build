@@ -7,9 +7,14 @@ gpu_modules += {'name': 'reduce', 'source': 'attention/reduce.c', 'uniform_branc
 # Without IEEE mode's signalling NaNs, a maximum is one instruction rather than three.
 attention_amd_flags = ['-Xclang', '-default-function-attr', '-Xclang', 'amdgpu-ieee=false']
 
+# The text of each family's table, with the rows that it includes.
 amd_shapes = {}
 foreach family : amd_families
-  amd_shapes += {family: import('fs').read('../family' / family / 'shapes.h')}
+  shapes = import('fs').read('../family' / family / 'shapes.h')
+  foreach quoted : shapes.split('"')
+    shapes += quoted.endswith('.def') ? import('fs').read('../../..' / quoted) : ''
+  endforeach
+  amd_shapes += {family: shapes}
 endforeach
 
 plain_classes = ['48', '64', '96', '128', '160', '192', '256']
@@ -70,7 +75,7 @@ foreach pass, built : {
     foreach class : built[fp32 ? 2 : 1] + (type == 'fp16' ? built.get(3, []) : [])
       dim_class = 'CLASS_' + class.to_upper() + (fp32 ? '_FP32' : '')
       # The short kernel takes the shapes of dbias, which suit it only on CDNA.
-      amd = pass == 'short' ? ['cdna2'] : []
+      amd = pass == 'short' ? cdna_families : []
       foreach family, shapes : amd_shapes
         amd += shapes.contains('.@0@[@1@]'.format(pass, dim_class)) ? family : []
       endforeach
@@ -78,11 +83,13 @@ foreach pass, built : {
       ampere = ampere_bounds.get(variant, [256, 1, (class == '128' and pass != 'queries') or class in wide_classes + ['576_general']])
       spills_on_rdna = fp32 and class == '64_general'
       rematerialize = {
-        'cdna2': pass == 'short',
         'rdna4': spills_on_rdna or variant == 'forward_128_quantized',
         'amd': spills_on_rdna,
         'ampere': ampere[2],
       }
+      foreach family : cdna_families
+        rematerialize += {family: pass == 'short'}
+      endforeach
       flags = {}
       foreach family, wanted : rematerialize
         flags += {family: (family == 'ampere' ? [] : attention_amd_flags) + (wanted ? ['-DGPU_REMATERIALIZE'] : [])}

@@ -46,30 +46,15 @@ KERNEL_INLINE struct planes planes_of(f32x8 numbers)
     return planes;
 }
 
+/* The streamed planes are read from the last to the first. As each arrives, plane_mma_abt() and
+ * plane_mma_ab() add the products that it completes. */
 #if FP32 && defined(TILE_MULTIPLIES_FP32)
 #include "kernels/gpu/attention/planes_joined.h"
 #else
-/* `b_tiles` is a B tile for each plane. */
-KERNEL_INLINE void planes_mma_abt(const struct block *block, const struct a_planes *a,
-                                  const SHARED char *b_tiles, uint32_t depth, struct scores *scores)
-{
-    b_tiles += B_TILE_BYTES(wave_first_column(block));
-    FOR_EACH (c, COLUMN_TILES) {
-        tile_t sum[ROW_TILES];
-
-        FOR_EACH (t, ROW_TILES)
-            sum[t] = PLANES == 1 ? scores->tile[t][c] : 0;
-        FOR_EACH (i, PLANES) {
-            struct frag_b frag_b = frag_b_load(b_tiles + (PLANES - 1 - i) * B_TILE_BYTES(STEP), c, depth);
-
-            FOR_EACH (j, i + 1)
-                FOR_EACH (t, ROW_TILES)
-                    sum[t] = mma_abt(sum[t], &a->frag[t][i - j], &frag_b);
-        }
-        FOR_EACH (t, ROW_TILES)
-            scores->tile[t][c] = PLANES == 1 ? sum[t] : scores->tile[t][c] + sum[t];
-    }
-}
+/* A row tile's weights of AB_TILES column tiles. */
+struct p_planes {
+    struct frag_p frag[PLANES][AB_TILES];
+};
 
 KERNEL_INLINE struct frag_p plane_frag_p(tile_t weights, int plane)
 {
@@ -78,18 +63,69 @@ KERNEL_INLINE struct frag_p plane_frag_p(tile_t weights, int plane)
     return frag_p_of(weights);
 }
 
+KERNEL_INLINE struct p_planes p_planes_of(const tile_t weights[AB_TILES])
+{
+    struct p_planes p;
+
+    FOR_EACH (plane, PLANES)
+        FOR_EACH (i, AB_TILES)
+            p.frag[plane][i] = plane_frag_p(weights[i], plane);
+    return p;
+}
+
+KERNEL_INLINE tile_t plane_mma_abt(tile_t sum, const struct frag_a a[PLANES], const struct frag_b b[PLANES],
+                                   int plane)
+{
+    FOR_EACH (i, PLANES - plane)
+        sum = mma_abt(sum, &a[PLANES - 1 - plane - i], &b[plane]);
+    return sum;
+}
+
+KERNEL_INLINE tile_t plane_mma_ab(tile_t sum, const struct p_planes *p,
+                                  const struct frag_v v[PLANES][AB_TILES], int plane)
+{
+    FOR_EACH (i, PLANES - plane)
+        sum = mma_ab(sum, p->frag[PLANES - 1 - plane - i], v[plane]);
+    return sum;
+}
+#endif
+
+/* `b_tiles` is a B tile for each plane. */
+KERNEL_INLINE void planes_mma_abt(const struct block *block, const struct a_planes *a,
+                                  const SHARED char *b_tiles, uint32_t depth, struct scores *scores)
+{
+    b_tiles += B_TILE_BYTES(wave_first_column(block));
+    FOR_EACH (c, COLUMN_TILES) {
+        struct frag_b frag_b[PLANES];
+        tile_t sum[ROW_TILES];
+
+        FOR_EACH (t, ROW_TILES)
+            sum[t] = PLANES == 1 ? scores->tile[t][c] : 0;
+        FOR_EACH (i, PLANES) {
+            const int plane = PLANES - 1 - i;
+
+            frag_b[plane] = frag_b_load(b_tiles + plane * B_TILE_BYTES(STEP), c, depth);
+            FOR_EACH (t, ROW_TILES)
+                sum[t] = plane_mma_abt(sum[t], a->frag[t], frag_b, plane);
+        }
+        FOR_EACH (t, ROW_TILES)
+            scores->tile[t][c] = PLANES == 1 ? sum[t] : scores->tile[t][c] + sum[t];
+    }
+}
+
 /* `v_tiles` is a V tile for each plane, from the wave's first dim on. Side 1's may have fewer dims. */
 KERNEL_INLINE void planes_mma_ab(const struct block *block, const struct scores *weights,
                                  const SHARED char *v_tiles, uint32_t side, struct acc *acc)
 {
     v_tiles += V_TILE_BYTES(wave_first_column(block));
-    FOR_EACH (c, COLUMN_TILES) {
-        struct frag_p frag_p[ROW_TILES][PLANES];
+    FOR_EACH (group, COLUMN_TILES / AB_TILES) {
+        const int c = group * AB_TILES;
+        struct p_planes p[ROW_TILES];
 
         FOR_EACH (t, ROW_TILES)
-            FOR_EACH (plane, PLANES)
-                frag_p[t][plane] = plane_frag_p(weights->tile[t][c], plane);
+            p[t] = p_planes_of(&weights->tile[t][c]);
         FOR_EACH (d, ACC_TILES) {
+            struct frag_v frag_v[PLANES][AB_TILES];
             tile_t sum[ROW_TILES];
 
             if (!CHUNKED && d * TILE >= DIM_V && side == 1)
@@ -97,15 +133,15 @@ KERNEL_INLINE void planes_mma_ab(const struct block *block, const struct scores 
             FOR_EACH (t, ROW_TILES)
                 sum[t] = PLANES == 1 ? acc->tile[t][d] : 0;
             FOR_EACH (i, PLANES) {
-                struct frag_v frag_v = frag_v_load(v_tiles + (PLANES - 1 - i) * V_TILE_BYTES(STEP), c, d);
+                const int plane = PLANES - 1 - i;
 
-                FOR_EACH (j, i + 1)
-                    FOR_EACH (t, ROW_TILES)
-                        sum[t] = mma_ab(sum[t], &frag_p[t][i - j], &frag_v);
+                FOR_EACH (j, AB_TILES)
+                    frag_v[plane][j] = frag_v_load(v_tiles + plane * V_TILE_BYTES(STEP), c + j, d);
+                FOR_EACH (t, ROW_TILES)
+                    sum[t] = plane_mma_ab(sum[t], &p[t], frag_v, plane);
             }
             FOR_EACH (t, ROW_TILES)
                 acc->tile[t][d] = PLANES == 1 ? sum[t] : acc->tile[t][d] + sum[t];
         }
     }
 }
-#endif

@@ -118,6 +118,11 @@ struct shapes {
         bias[DIM_CLASSES];
 };
 
+/* Around a table that includes another family's rows, and then gives some of them again. */
+#define SHAPES_OVERRIDE_BEGIN \
+    _Pragma("GCC diagnostic push") _Pragma("GCC diagnostic ignored \"-Woverride-init\"")
+#define SHAPES_OVERRIDE_END _Pragma("GCC diagnostic pop")
+
 #define SHAPE_OF(shapes, pass, dim_class)        \
     ((pass) == PASS_FORWARD   ? (shapes).forward \
      : (pass) == PASS_DECODE  ? (shapes).decode  \

@@ -2,82 +2,23 @@
 
 #include "kernels/gpu/attention/shape.h"
 
-/* Resident rows take half the registers that they do on RDNA3, so fewer wait in LDS. */
+/* Resident rows take half the registers that they do on RDNA3, so a wave can hold more of their dims. */
+SHAPES_OVERRIDE_BEGIN
 static const struct shapes rdna4_shapes = {
-    .lanes = 32,
+#include "kernels/gpu/family/rdna3/shapes.def"
     .flops_per_ns = 1100,
-    .stops_early = true,
-    .dropout_by_head = true,
 
-    .forward[CLASS_48] = BLOCK(4, 32, 32, 10),
-    .forward[CLASS_64] = BLOCK(4, 32, 32, 10),
-    .forward[CLASS_96] = BLOCK(8, 16, 32, 18),
-    .forward[CLASS_128] = BLOCK(8, 16, 32, 18),
-    .forward[CLASS_160] = BLOCK(8, 16, 16, 13),
-    .forward[CLASS_192] = BLOCK(8, 16, 16, 13),
     .forward[CLASS_256] = BLOCK(8, 16, 16, 26, .dim_waves = 2),
-    .forward[CLASS_32_GENERAL] = BLOCK(4, 16, 32, 12),
-    .forward[CLASS_64_GENERAL] = BLOCK(4, 16, 32, 12),
-    .forward[CLASS_128_GENERAL] = BLOCK(8, 16, 32, 21),
-    .forward[CLASS_256_GENERAL] = BLOCK(8, 16, 16, 28, .dim_waves = 2),
-    .forward[CLASS_384_GENERAL] = BLOCK(16, 16, 16, 47, .dim_waves = 4),
-    .forward[CLASS_512_GENERAL] = BLOCK(16, 16, 16, 55, .dim_waves = 4),
-    .forward[CLASS_576_GENERAL] = BLOCK(16, 16, 16, 59, .dim_waves = 4, .no_prefetch = true),
-    .forward[CLASS_FALLBACK] = BLOCK(8, 16, 32, 21, .dim_chunk = 128, .no_prefetch = true),
-    .forward[CLASS_64_GENERAL_FP32] = BLOCK(4, 16, 16, 16, .no_prefetch = true),
-    .forward[CLASS_FALLBACK_FP32] = BLOCK(4, 16, 32, 31, .dim_chunk = 64, .no_prefetch = true),
-    .forward[CLASS_64_QUANTIZED] = BLOCK(4, 16, 32, 13),
-    .forward[CLASS_128_QUANTIZED] = BLOCK(8, 16, 32, 22, .no_prefetch = true),
-    .forward[CLASS_256_QUANTIZED] = BLOCK(8, 16, 16, 29, .dim_waves = 2),
-    .forward[CLASS_576_QUANTIZED] = BLOCK(16, 16, 16, 61, .dim_waves = 4, .no_prefetch = true),
-    .forward[CLASS_FALLBACK_QUANTIZED] = BLOCK(8, 16, 32, 22, .dim_chunk = 128, .no_prefetch = true),
 
-    .decode[CLASS_64_GENERAL] = BLOCK(4, 16, 64, 21),
     .decode[CLASS_128_GENERAL] = BLOCK(2, 16, 32, 19),
     .decode[CLASS_256_GENERAL] = BLOCK(4, 16, 16, 21, .dim_waves = 4),
-    .decode[CLASS_FALLBACK] = BLOCK(2, 16, 32, 19, .dim_chunk = 128, .no_prefetch = true),
-    .decode[CLASS_FALLBACK_FP32] = BLOCK(2, 16, 32, 30, .dim_chunk = 64, .no_prefetch = true),
-    .decode[CLASS_64_QUANTIZED] = BLOCK(4, 16, 64, 22),
     .decode[CLASS_128_QUANTIZED] = BLOCK(2, 16, 32, 20),
-    .decode[CLASS_256_QUANTIZED] = BLOCK(4, 16, 16, 23, .dim_waves = 4),
-    .decode[CLASS_FALLBACK_QUANTIZED] = BLOCK(2, 16, 32, 20, .dim_chunk = 128, .no_prefetch = true),
 
-    .queries[CLASS_48] = BLOCK(8, 16, 32, 28),
-    .queries[CLASS_64] = BLOCK(8, 16, 32, 28),
-    .queries[CLASS_96] = BLOCK(8, 16, 32, 44),
-    .queries[CLASS_128] = BLOCK(8, 16, 32, 44),
-    .queries[CLASS_160] = BLOCK(8, 16, 16, 30),
     .queries[CLASS_256] = BLOCK(16, 16, 16, 49, .dim_waves = 2),
-    .queries[CLASS_32_GENERAL] = BLOCK(8, 16, 32, 30),
-    .queries[CLASS_64_GENERAL] = BLOCK(8, 16, 32, 30),
-    .queries[CLASS_128_GENERAL] = BLOCK(8, 16, 16, 24),
     .queries[CLASS_256_GENERAL] = BLOCK(16, 16, 16, 52, .dim_waves = 2),
     .queries[CLASS_384_GENERAL] =
         BLOCK(16, 16, 16, 53, .dim_waves = 2, .saves_lds = true, .no_prefetch = true),
-    .queries[CLASS_512_GENERAL] = BLOCK(16, 16, 16, 61, .dim_waves = 4, .saves_lds = true),
-    .queries[CLASS_FALLBACK] = BLOCK(8, 16, 16, 24, .dim_chunk = 128, .no_prefetch = true),
-    .queries[CLASS_64_GENERAL_FP32] = BLOCK(8, 16, 16, 35, .no_prefetch = true),
-    .queries[CLASS_FALLBACK_FP32] = BLOCK(8, 16, 16, 35, .dim_chunk = 64, .no_prefetch = true),
 
-    .keys[CLASS_48] = BLOCK(8, 16, 32, 28),
-    .keys[CLASS_64] = BLOCK(8, 16, 32, 28),
-    .keys[CLASS_96] = BLOCK(8, 16, 32, 44),
-    .keys[CLASS_128] = BLOCK(8, 16, 32, 44),
-    .keys[CLASS_160] = BLOCK(8, 16, 16, 30),
-    .keys[CLASS_256] = BLOCK(16, 16, 16, 58, .dim_waves = 2),
-    .keys[CLASS_32_GENERAL] = BLOCK(8, 16, 32, 30),
-    .keys[CLASS_64_GENERAL] = BLOCK(8, 16, 32, 30),
-    .keys[CLASS_128_GENERAL] = BLOCK(8, 16, 16, 24),
-    .keys[CLASS_256_GENERAL] = BLOCK(16, 16, 16, 61, .dim_waves = 2),
     .keys[CLASS_384_GENERAL] = BLOCK(16, 16, 16, 53, .dim_waves = 2, .saves_lds = true, .no_prefetch = true),
-    .keys[CLASS_512_GENERAL] = BLOCK(16, 16, 16, 61, .dim_waves = 4, .saves_lds = true),
-    .keys[CLASS_FALLBACK] = BLOCK(8, 16, 16, 24, .dim_chunk = 128, .no_prefetch = true),
-    .keys[CLASS_64_GENERAL_FP32] = BLOCK(8, 16, 16, 35, .no_prefetch = true),
-    .keys[CLASS_FALLBACK_FP32] = BLOCK(8, 16, 16, 35, .dim_chunk = 64, .no_prefetch = true),
-
-    .bias[CLASS_32_GENERAL] = BLOCK(8, 16, 32, 34),
-    .bias[CLASS_64_GENERAL] = BLOCK(8, 16, 32, 34),
-    .bias[CLASS_128_GENERAL] = BLOCK(8, 16, 16, 34),
-    .bias[CLASS_FALLBACK] = BLOCK(8, 16, 16, 34, .dim_chunk = 128, .no_prefetch = true),
-    .bias[CLASS_FALLBACK_FP32] = BLOCK(8, 16, 16, 34, .dim_chunk = 64, .no_prefetch = true),
 };
+SHAPES_OVERRIDE_END

@@ -3,20 +3,9 @@
  * takes chunk l / 16 of both operands, and its scores are the weights that it must give next. */
 #pragma once
 
-#include "kernels/gpu/family/amd/tile.h"
-
 #define TILE_DEPTH 16
-#define FRAG_CHUNKS 1
-#define FRAG_LANES WAVE_LANES
-#define B_TILE_BYTES(rows) ((rows) * LDS_DIM * 2)
 
-struct frag_a {
-    u32x4 chunk[FRAG_CHUNKS];
-};
-
-struct frag_b {
-    u32x4 chunk;
-};
+#include "kernels/gpu/family/amd/one_chunk.h"
 
 struct frag_p {
     u32x4 words;
@@ -26,23 +15,9 @@ struct frag_v {
     u32x4 words;
 };
 
-KERNEL_INLINE uint32_t frag_a_chunk(int i)
-{
-    (void)i;
-    return lane_index() / TILE;
-}
-
-/* As on CDNA, a read serves rows of two neighbouring chunks together. */
-KERNEL_INLINE uint32_t b_tile_offset(uint32_t row, uint32_t chunk)
-{
-    return row * LDS_DIM * 2 + (chunk ^ row % 8) * CHUNK_BYTES;
-}
-
 KERNEL_INLINE struct frag_b frag_b_load(const SHARED char *lds_tile, uint32_t tile, uint32_t depth)
 {
-    const SHARED char *first = lds_tile + b_tile_offset(lane_row(0), depth % 4 * 2 + frag_a_chunk(0));
-
-    return (struct frag_b){*(const SHARED u32x4 *)(first + B_TILE_BYTES(tile * TILE) + depth / 4 * 128)};
+    return (struct frag_b){*(const SHARED u32x4 *)frag_b_address(lds_tile, tile, depth)};
 }
 
 KERNEL_INLINE struct frag_v frag_v_load(const SHARED char *lds_tile, uint32_t tile, uint32_t dim_tile)

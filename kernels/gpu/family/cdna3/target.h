@@ -1,0 +1,3 @@
+#pragma once
+
+#include "kernels/gpu/family/cdna2/target.h"
