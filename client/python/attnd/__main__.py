@@ -1,4 +1,5 @@
-"""python -m attnd: `run` gives an unmodified program attnd as its attention, and `report` tests a card."""
+"""python -m attnd: `run` gives an unmodified program attnd as its attention, `comfyui` installs a node,
+and `report` tests a card."""
 
 from __future__ import annotations
 
@@ -34,6 +35,13 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m attnd")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("report", help="test and time a card, and write a file to attach to an issue")
+    comfyui = commands.add_parser(
+        "comfyui",
+        help="install the attnd node in ComfyUI",
+        description="Writes one file in ComfyUI's custom_nodes. Any Python that has attnd may run this.",
+    )
+    comfyui.add_argument("folder", metavar="FOLDER", help="ComfyUI's folder, or the portable one around it")
+    comfyui.add_argument("--remove", action="store_true", help="remove the node")
     run = commands.add_parser(
         "run",
         help="run a program with its attention computed by attnd",
@@ -54,6 +62,8 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         run.add_argument(flag, action="store_true", help=f"leave `import {library}` as it is")
     run.add_argument("program", nargs=argparse.REMAINDER, metavar="PROGRAM")
     parsed = parser.parse_args(arguments)
+    if parsed.command != "run":
+        return parsed
     if not parsed.program:
         run.error("name the program to run")
     if not parsed.is_module and not os.path.exists(parsed.program[0]):
@@ -89,6 +99,8 @@ def main() -> None:
     if sys.argv[1:2] == ["report"]:
         sys.exit(_fork.load("_report").main(sys.argv[2:]))
     parsed = _parse(sys.argv[1:])
+    if parsed.command == "comfyui":
+        sys.exit(_fork.load("_comfyui_install").main(parsed.folder, parsed.remove))
     sys.argv = parsed.program
     libraries = [library for library in _launcher.LIBRARIES if not getattr(parsed, f"no_{library}")]
     atexit.register(_report, _launcher.start(libraries, parsed.share), os.getpid())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib.abc
 import importlib.machinery
 import importlib.util
@@ -14,6 +15,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from . import _comfyui_run
 from ._tally import Tally
 
 _VARIABLE = "ATTND_RUN"
@@ -108,6 +110,8 @@ def _set_up(tally: Tally, libraries: list[str], shares: bool, place_in_path: int
     if "xformers" in libraries:
         _answer("xformers", "xformers.ops", _without_flash_attn)
     _after_import("torch", _route)
+    for name in _comfyui_run.CHANGES:
+        _after_import(name, functools.partial(_comfyui_run.change, name))
     if shares:
         _after_import("transformers.modeling_utils", _share)
 
