@@ -48,7 +48,8 @@ def start_comfyui(node, *path):
     """Loads the node in a Python that has no packages but those on `path`, and runs it."""
     source = f"import runpy, sys; sys.path += {[str(x) for x in path]!a}; "
     source += f"print(*runpy.run_path({str(node)!a})['NODE_CLASS_MAPPINGS']['Attnd']().patch('model', 'vae'))"
-    result = subprocess.run([sys.executable, "-ISBc", source], capture_output=True, text=True, check=True)
+    command = [sys.executable, "-Xutf8", "-ISBc", source]
+    result = subprocess.run(command, capture_output=True, encoding="utf-8", check=True)
     return result.stdout.strip(), result.stderr
 
 
@@ -102,8 +103,8 @@ def test_the_node_finds_the_attnd_that_installed_it_unless_comfyui_has_one(comma
     command(node.parent)
     assert start_comfyui(node) == ("MODEL VAE", "")
     (package / "comfyui.py").write_text("patch_model = patch_vae = str.title")
-    assert start_comfyui(node) == ("Model Vae", "")
     (tmp_path / "attnd").mkdir()
+    assert start_comfyui(node, tmp_path) == ("Model Vae", "")
     (tmp_path / "attnd" / "__init__.py").touch()
     (tmp_path / "attnd" / "comfyui.py").write_text("patch_model = patch_vae = len")
     assert start_comfyui(node, tmp_path) == ("5 3", "")

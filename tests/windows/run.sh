@@ -54,7 +54,7 @@ run_pytest() {
 }
 
 # The tests of the package that need no fork(), signal, /proc, compiler or transformers.
-package_tests=(tests/python/test_{standin,sdpa,attention,eager,flash_attn}.py
+package_tests=(tests/python/test_{standin,sdpa,attention,eager,flash_attn,comfyui_install}.py
     -k 'not compile and not opcheck and not lasts_as_long_as_a_view')
 
 # With arguments, it runs those tests alone, with the old PyTorch if they start with tests/windows.

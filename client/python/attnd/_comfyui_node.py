@@ -16,7 +16,8 @@ INSTALLED_BY = ""
 
 
 def _import_adapter() -> Any:
-    if not importlib.util.find_spec("attnd") and os.path.isfile(INSTALLED_BY):
+    # A mere folder of that name, such as a checkout, has no origin.
+    if not getattr(importlib.util.find_spec("attnd"), "origin", None) and os.path.isfile(INSTALLED_BY):
         # Its folder stays off sys.path, since the other packages there are another Python's.
         spec: Any = importlib.util.spec_from_file_location("attnd", INSTALLED_BY)
         package = sys.modules["attnd"] = importlib.util.module_from_spec(spec)
