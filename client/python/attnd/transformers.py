@@ -11,7 +11,7 @@ from transformers.generation.utils import GenerationMixin
 from transformers.masking_utils import AttentionMaskInterface
 from transformers.modeling_utils import AttentionInterface, PreTrainedModel
 
-from . import _autograd, _caching, _model_cache, _paged_tensor, _sharing, _shortcut
+from . import _autograd, _batching, _caching, _model_cache, _paged_tensor, _sharing, _shortcut
 from ._caching import caching
 from ._error import InvalidError
 from ._lazy_mask import LazyMask, is_as_described
@@ -147,6 +147,8 @@ def attention_forward(
         tensors["bias"] = position_bias
     if is_causal is None:
         is_causal = getattr(module, "is_causal", True)
+    if "read_index" in others:
+        return _batching.attend(module, query, key, value, attention_mask, tensors, scalars, others), None
     if _caching.open_caches and _caching.is_open():
         return _attend_cached(query, key, value, attention_mask, is_causal, tensors, scalars), None
     if type(key) is PagedTensor or type(value) is PagedTensor:
@@ -165,6 +167,8 @@ def _make_mask(*arguments: Any, **request: Any) -> Tensor | None:
 
 def _call_model(self: Any, *arguments: Any, **named: Any) -> Any:
     run = super(PreTrainedModel, self).__call__
+    if "read_index" in named:
+        _batching.spare_mask(self, named)
     if _caching.open_caches and _caching.is_open():
         return _caching.call_model(self, run, arguments, named)
     generation = _sharing.current()
@@ -187,6 +191,7 @@ def _refuse_unfit_model(self: Any, *arguments: Any, **named: Any) -> str:
     return chosen
 
 
+_batching.install()
 AttentionInterface.register("attnd", attention_forward)
 AttentionMaskInterface.register("attnd", _make_mask)
 GenerationMixin.generate = _sharing.with_sharing(GenerationMixin.generate)  # type: ignore[method-assign]
