@@ -203,7 +203,8 @@ def test_the_backends_of_diffusers(python):
         mask = torch.arange(9) < torch.tensor([[6], [9]])
         names = [x for x in AttentionBackendName if x == "sage" or x.startswith("_sage_qk")]
         assert len(names) == 5
-        cases = [(name, k, v, {"is_causal": True, "scale": 0.2}) for name in (*names, "sage_varlen", "xformers")]
+        names += ["sage_varlen", "xformers"]
+        cases = [(name, k, v, {"is_causal": True, "scale": 0.2}) for name in names]
         cases += [(name, k, v, {"attn_mask": mask}) for name in ("sage_varlen", "xformers")]
         cases += [("xformers", k[:, :, :2], v[:, :, :2], {"enable_gqa": True})]
         for name, k, v, options in cases:
@@ -243,7 +244,8 @@ def test_libraries_that_are_installed_keep_the_rest(python, tmp_path):
         wanted = flash_attn.flash_attn_func(*x, causal=True)
         torch.testing.assert_close(sageattention.core.sageattn(*x, "NHD", True), wanted)
         torch.testing.assert_close(memory_efficient_attention(*x, LowerTriangularMask()), wanted)
-        assert memory_efficient_attention(*x.double()) == memory_efficient_attention(*x, object()) == "its own"
+        assert memory_efficient_attention(*x.double()) == "its own"
+        assert memory_efficient_attention(*x, object()) == "its own"
     """
     said = python(source, before=["-m", "attnd", "run"]).stderr
     assert "leaves attention to xformers for torch.float64" in said and "served 3 calls" in said

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from . import _counts, _fork, _session
+from ._error import Error
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _MOST_HEAD_DIM = 576
@@ -43,6 +44,13 @@ def for_device(query: torch.Tensor) -> str | None:
     is_direct = query.is_cuda and session.direct
     failure = _fork.load("_direct").why_unusable(query.get_device()) if is_direct else session.why_unusable()
     return f"a device that it cannot use: {failure}" if failure else None
+
+
+def for_error(error: Error) -> str:
+    """Raises it again, unless the device refused an op that is valid, as for Windows' limit on its time."""
+    if error.status != "unsupported":
+        raise error
+    return "an op that the device refuses"
 
 
 def note(reason: str, library: str = "PyTorch") -> None:

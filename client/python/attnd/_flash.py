@@ -53,6 +53,18 @@ def longest(max_seqlen_q: int | Tensor, max_seqlen_k: int | Tensor) -> Scalars:
     return {name: x.item() if isinstance(x, Tensor) else x for name, x in given.items()}
 
 
+def as_cache(
+    tensors: Tensors, cu_seqlens_k: Tensor, longest: int, block_table: Tensor | None, seqused_k: Tensor | None
+) -> None:
+    """Makes a cache of the keys of packed sequences that are in pages, or are not all in use."""
+    if block_table is None:
+        # Sequences with gaps between them are a cache with pages of one row.
+        k, v = tensors["k"], tensors["v"]
+        rows = cu_seqlens_k[:-1, None] + torch.arange(longest, device=k.device)
+        block_table, tensors["k"], tensors["v"] = rows.clamp(max=len(k) - 1).int(), k[:, None], v[:, None]
+    tensors.update(block_table=block_table, k_lengths=cu_seqlens_k.diff() if seqused_k is None else seqused_k)
+
+
 def softmax_lse(lse: Tensor) -> Tensor:
     """flash-attention marks a row that sees no key with +inf."""
     return lse.masked_fill(lse == -math.inf, math.inf)

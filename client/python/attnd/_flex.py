@@ -132,6 +132,20 @@ def block_options(mask: Any, batch: int, heads: int) -> Options:
     return options
 
 
+def whole_mask(mask: Any, batch: int, heads: int) -> Tensor:
+    """A bool for each score. It never waits for the device, so a graph can capture it."""
+    device, lengths = mask.kv_indices.device, mask.shape[-2:]
+    rows, columns = (
+        torch.arange(n, device=device) // size for n, size in zip(lengths, mask.BLOCK_SIZE, strict=True)
+    )
+    states = _own_states(mask).to(torch.int8)[:, :, rows[:, None], columns]
+    if mask.mask_mod is flex.noop_mask:
+        return states == _FULL
+    batch, heads = (size if _reads_index(mask, axis) else 1 for axis, size in enumerate((batch, heads)))
+    seen = flex.create_mask(mask.mask_mod, batch, heads, lengths[0], lengths[1], device)
+    return (states == _FULL) | ((states == _PARTIAL) & seen.bool())
+
+
 def options_for(mask: Any, q: Any, k: Any, layout: str | None) -> Options:
     if not isinstance(q, Tensor) or q.ndim != 4 or k.ndim != 4:
         raise InvalidError("block_mask: is a BlockMask, which needs PyTorch tensors of 4 axes")

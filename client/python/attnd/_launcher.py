@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import importlib.abc
-import importlib.machinery
 import importlib.util
 import json
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from . import _comfyui_run
+from ._import_hook import Context, after_import
 from ._tally import Tally
 
 _VARIABLE = "ATTND_RUN"
@@ -23,7 +21,6 @@ _STAND_INS, _STARTUP = (str(Path(__file__).with_name(name)) for name in ("_stand
 
 # The libraries whose attention attnd answers for.
 LIBRARIES = ("flash_attn", "sageattention", "xformers")
-_Context = Callable[[], contextlib.AbstractContextManager[None]]
 
 
 def _route() -> None:
@@ -36,40 +33,6 @@ def _route() -> None:
 def _share() -> None:
     importlib.import_module("attnd.transformers")
     importlib.import_module("attnd._sharing").share_every_model()
-
-
-class _AfterImport(importlib.abc.MetaPathFinder):
-    """Waits for the program to import a module, since programs set its environment variables before that."""
-
-    def __init__(self, name: str, action: Callable[[], None], context: _Context) -> None:
-        self.name, self._action, self._context, self._is_searching = name, action, context, False
-
-    def find_spec(self, name: str, *_: Any, **__: Any) -> importlib.machinery.ModuleSpec | None:
-        if name != self.name or self._is_searching:
-            return None
-        self._is_searching = True
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self._is_searching = False
-        if spec and spec.loader:
-            execute = spec.loader.exec_module
-
-            def execute_and_act(module: ModuleType) -> None:
-                with self._context():
-                    execute(module)
-                sys.meta_path.remove(self)
-                self._action()
-
-            spec.loader.exec_module = execute_and_act  # type: ignore[method-assign]
-        return spec
-
-
-def _after_import(name: str, action: Callable[[], None], context: _Context = contextlib.nullcontext) -> None:
-    if name in sys.modules:
-        action()
-    elif not any(isinstance(finder, _AfterImport) and finder.name == name for finder in sys.meta_path):
-        sys.meta_path.insert(0, _AfterImport(name, action, context))
 
 
 @contextlib.contextmanager
@@ -87,14 +50,14 @@ def _without_flash_attn() -> Iterator[None]:
         modules.update({"flash_attn": imported} if imported else {})
 
 
-def _answer(library: str, module: str, context: _Context = contextlib.nullcontext) -> None:
+def _answer(library: str, module: str, context: Context = contextlib.nullcontext) -> None:
     """A library that is installed keeps all but the attention in `module`. Otherwise it has a stand-in."""
 
     def take_over() -> None:
         if not (sys.modules[module].__file__ or _STAND_INS).startswith(_STAND_INS):
             importlib.import_module(f"attnd._{library}").take_over(sys.modules[module])
 
-    _after_import(module, take_over, context)
+    after_import(module, take_over, context)
     spec = importlib.util.find_spec(library)
     if not (spec and spec.origin):
         sys.path.append(os.path.join(_STAND_INS, f"for-{library}"))
@@ -109,11 +72,12 @@ def _set_up(tally: Tally, libraries: list[str], shares: bool, place_in_path: int
         _answer("sageattention", "sageattention")
     if "xformers" in libraries:
         _answer("xformers", "xformers.ops", _without_flash_attn)
-    _after_import("torch", _route)
+    # Programs set the environment variables of PyTorch before they import it.
+    after_import("torch", _route)
     for name in _comfyui_run.CHANGES:
-        _after_import(name, functools.partial(_comfyui_run.change, name))
+        after_import(name, functools.partial(_comfyui_run.change, name))
     if shares:
-        _after_import("transformers.modeling_utils", _share)
+        after_import("transformers.modeling_utils", _share)
 
 
 def start(libraries: list[str], shares: bool) -> Tally:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from . import _autograd, _decline, _shortcut
+from ._error import Error
 from ._op import Scalars, Tensors
 from ._releases import is_compiling
 
@@ -73,18 +74,8 @@ def _packed_by_pytorch(tensors: Tensors, scalars: Scalars) -> Tensor:
     return out[0]  # type: ignore[no-any-return]
 
 
-def attend(
-    tensors: Tensors, scalars: Scalars, with_lse: bool = False, out: Tensor | None = None
-) -> tuple[Tensor, Any]:
-    """A contiguous result, and lse if asked. Autocast applies only to tensors whose types differ."""
+def _by_attnd(tensors: Tensors, scalars: Scalars, with_lse: bool, out: Tensor | None) -> tuple[Tensor, Any]:
     q, k, v = tensors["q"], tensors["k"], tensors["v"]
-    if reason_to_decline(q, k, v, tensors.get("bias", tensors.get("mask"))):
-        if "cu_seqlens_q" in tensors:
-            result, lse = _packed_by_pytorch(tensors, scalars), None
-        else:
-            result, lse = _dense_by_pytorch(tensors, scalars, with_lse)
-        return result.contiguous() if out is None else out.copy_(result), lse
-
     if "bias" in tensors and tensors["bias"].is_floating_point() and tensors["bias"].dtype != q.dtype:
         tensors["bias"] = tensors["bias"].float()
     is_plain = len(tensors) == 3 and not with_lse and out is None and not is_compiling()
@@ -92,3 +83,20 @@ def attend(
         return repeated.contiguous(), None
     result, lse = _autograd.forward(tensors, scalars, with_lse, out, casts=not q.dtype == k.dtype == v.dtype)
     return result.contiguous(), lse
+
+
+def attend(
+    tensors: Tensors, scalars: Scalars, with_lse: bool = False, out: Tensor | None = None
+) -> tuple[Tensor, Any]:
+    """A contiguous result, and lse if asked. Autocast applies only to tensors whose types differ."""
+    mask = tensors.get("bias", tensors.get("mask"))
+    if not reason_to_decline(tensors["q"], tensors["k"], tensors["v"], mask):
+        try:
+            return _by_attnd(tensors, scalars, with_lse, out)
+        except Error as error:
+            _decline.for_error(error)
+    if "cu_seqlens_q" in tensors:
+        result, lse = _packed_by_pytorch(tensors, scalars), None
+    else:
+        result, lse = _dense_by_pytorch(tensors, scalars, with_lse)
+    return result.contiguous() if out is None else out.copy_(result), lse

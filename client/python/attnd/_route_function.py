@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from . import _autograd, _decline, _sdpa
+from ._error import Error
 
 _NAME = "scaled_dot_product_attention"
 _PYTORCHS = getattr(torch._C._nn, _NAME)
@@ -31,8 +32,11 @@ def _attention(
     reason = "compiling or tracing" if _autograd.is_traced() else _decline.for_kind(tensors, _TAKEN_TYPES)
     reason = reason or _decline.for_size(tensors) or _decline.for_device(query)
     if reason is None:
-        # As PyTorch's math back end leaves it, which is the one that these releases have on AMD cards.
-        return _sdpa.attend(query, key, value, attn_mask, dropout_p, is_causal, scale, False).contiguous()
+        try:
+            # As PyTorch's math back end leaves it, which is the one that these releases have on AMD cards.
+            return _sdpa.attend(query, key, value, attn_mask, dropout_p, is_causal, scale, False).contiguous()
+        except Error as error:
+            reason = _decline.for_error(error)
     _decline.note(reason)
     return _PYTORCHS(*tensors, dropout_p, is_causal, **({} if scale is None else {"scale": scale}))
 

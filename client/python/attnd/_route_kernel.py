@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from . import _as_pytorch, _autograd, _decline
 from ._as_pytorch import Settings
+from ._error import Error
 
 _OP = torch.ops.aten.scaled_dot_product_attention.default
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
@@ -106,7 +107,10 @@ def _kernel(
     tensors, settings = (query, key, value, attn_mask), Settings(*rest, **named)
     reason = _reason_to_decline(tensors, settings)
     if reason is None:
-        return _as_pytorch.attend(tensors, settings)
+        try:
+            return _as_pytorch.attend(tensors, settings)
+        except Error as error:
+            reason = _decline.for_error(error)
     _decline.note(reason)
     return _OP._op_dk(_COMPOSITE, *tensors, *rest, **named)
 

@@ -63,7 +63,7 @@ def _add_bias(bias: Any, query: Tensor, tensors: Tensors, scalars: Scalars) -> N
         if not type(bias).__name__.endswith("WithTensorBias"):
             return
         # In some releases these classes are tensors.
-        bias = bias._subtensor if isinstance(bias, Tensor) else bias._bias
+        bias = getattr(bias, "_subtensor" if isinstance(bias, Tensor) else "_bias")
     elif not isinstance(bias, Tensor):
         batch, queries, heads, _ = tensors["q"].shape
         shape = (batch, heads, queries, tensors["k"].shape[1])

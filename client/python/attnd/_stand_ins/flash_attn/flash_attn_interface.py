@@ -110,12 +110,8 @@ def _flash_attn_varlen_forward(
             tensors | {"cu_seqlens_k": cu_seqlens_k}, scalars, dropout_p, alibi_slopes, return_softmax
         )
 
-    if block_table is None:
-        # Sequences with gaps between them are a cache with pages of one row.
-        rows = cu_seqlens_k[:-1, None] + torch.arange(scalars["max_seqlen_k"], device=k.device)
-        block_table, tensors["k"], tensors["v"] = rows.clamp(max=len(k) - 1).int(), k[:, None], v[:, None]
-    lengths, name = (cu_seqlens_k.diff(), "cu_seqlens_k") if seqused_k is None else (seqused_k, "seqused_k")
-    tensors.update(block_table=block_table, k_lengths=lengths)
+    _flash.as_cache(tensors, cu_seqlens_k, scalars["max_seqlen_k"], block_table, seqused_k)
+    name = "cu_seqlens_k" if seqused_k is None else "seqused_k"
     if leftpad_k is not None:
         tensors["k_first"] = leftpad_k
     return _forward(tensors, scalars, dropout_p, alibi_slopes, return_softmax, name)

@@ -115,7 +115,7 @@ class _SeqLenInfo:
         sizes = batch_sizes or [1] * (len(self.seqstart_py) - 1)
         cuts = [self.seqstart_py[first] for first in itertools.accumulate(sizes[:-1])]
         parts = x[0].tensor_split(cuts)
-        return [part.unflatten(0, (size, len(part) // size)) for part, size in zip(parts, sizes, strict=True)]
+        return [torch.unflatten(part, 0, (n, len(part) // n)) for part, n in zip(parts, sizes, strict=True)]
 
 
 @dataclasses.dataclass
