@@ -36,10 +36,10 @@ enum {
 struct variant {
     attnd_dtype dtype;
     int64_t dim, dim_v;
-    bool general;
+    bool general, dropout;
 };
 
-static const struct variant usual = {ATTND_BF16, 64, 64, false};
+static const struct variant usual = {.dtype = ATTND_BF16, .dim = 64, .dim_v = 64};
 
 static void begin(struct trial *trial, const char *what, struct variant variant)
 {
@@ -108,7 +108,6 @@ static void add_other_options(struct trial *trial, attnd_op *op)
     op->alibi = slopes;
     op->sinks = trial_input(trial, DENSE(ATTND_FP32, HEADS));
     op->softcap = 5;
-    op->dropout = 0.25;
 }
 
 static attnd_status check_backward(struct trial *trial, const attnd_op *forward)
@@ -128,9 +127,10 @@ static attnd_status check_plain(struct trial *trial, const char *what, int64_t k
 
 static attnd_status check_passes(struct trial *trial, struct variant variant)
 {
-    begin(trial, "attention", variant);
+    begin(trial, variant.dropout ? "attention with dropout" : "attention", variant);
 
-    attnd_op op = forward_op(trial, variant, HEADS, QUERIES, KEYS);
+    attnd_op op = forward_op(trial, variant, HEADS, variant.dropout ? 2 * QUERIES : QUERIES, KEYS);
+    op.dropout = variant.general || variant.dropout ? 0.25 : 0;
     if (variant.general) {
         add_masks(trial, &op);
         add_other_options(trial, &op);
@@ -198,7 +198,8 @@ static attnd_status check_8_bit_caches(struct trial *trial, struct variant varia
 static attnd_status check_class(struct trial *trial, const struct class_limits *limits, attnd_dtype dtype)
 {
     const struct variant variant = {dtype, limits->dim ? limits->dim : FALLBACK_DIM,
-                                    limits->dim ? limits->dim_v : FALLBACK_DIM, limits->general};
+                                    limits->dim ? limits->dim_v : FALLBACK_DIM, limits->general,
+                                    limits->dropout};
 
     if (limits->quantized)
         return check_8_bit_caches(trial, variant);

@@ -161,6 +161,29 @@ START_TEST(dropout_over_aligned_keys_is_right)
 }
 END_TEST
 
+/* On NVIDIA, these take the dropout classes. Positions need both words, and the last splits its keys. */
+START_TEST(dropout_with_no_other_option_is_right)
+{
+    static const struct {
+        attnd_dtype dtype;
+        struct sizes n;
+        int64_t q_start, k_start;
+    } cases[] = {
+        {ATTND_FP16, {2, 2, 1, 70, 141, 64, 40}, 71, 0},
+        {ATTND_BF16, {1, 2, 2, 97, 141, 40, 64}, -21, -72},
+        {ATTND_FP16, {1, 2, 1, 70, 141, 128, 72}, (1LL << 35) - 3, (1LL << 35) - 72},
+        {ATTND_BF16, {1, 1, 1, 33, 800, 96, 128}, 800, 8},
+    };
+    attnd_op op = forward_op(cases[_i].dtype, cases[_i].n);
+
+    op.dropout = 0.2 * (_i + 1);
+    op.seed = 7;
+    op.q_start = cases[_i].q_start;
+    op.k_start = cases[_i].k_start;
+    judge_both_passes(op);
+}
+END_TEST
+
 /* Shows runs of keys with long gaps between them, differently for each stretch of 64 queries. */
 static const attnd_tensor *sparse_mask(struct sizes n)
 {
@@ -361,6 +384,7 @@ int main(int argc, char **argv)
     tcase_add_loop_test(tests, each_general_variant_is_right, 0, ARRAY_SIZE(classes));
     tcase_add_loop_test(tests, each_decode_variant_is_right, 0, ARRAY_SIZE(classes));
     tcase_add_loop_test(tests, dropout_over_aligned_keys_is_right, 0, 5);
+    tcase_add_loop_test(tests, dropout_with_no_other_option_is_right, 0, 4);
     tcase_add_loop_test(tests, empty_tiles_are_skipped_over_long_rows, 0, 4);
     tcase_add_loop_test(tests, an_empty_tile_is_not_read, 0, 4);
     tcase_add_loop_test(tests, a_short_chunk_over_many_keys_is_right, 0, 3);

@@ -4,11 +4,13 @@
 #include "kernels/gpu/attention/scales.h"
 #include "kernels/gpu/attention/score_parts.h"
 #include "kernels/gpu/attention/softmax.h"
+#include "kernels/gpu/attention/step_draws.h"
 #include "kernels/gpu/attention/stream.h"
 
 struct attend_memory {
     struct stream_memory stream;
     struct score_parts parts[STREAM_PARITIES];
+    struct draws_memory draws;
 };
 
 /* The step's barrier, across which waves that share out the dims add up their scores. */
@@ -72,6 +74,7 @@ KERNEL_INLINE void attend_keys(const struct block *block, SHARED struct attend_m
     stream_open(&stream, block, &memory->stream, block->block_tile->kv_head, &steps);
     stream_load_queries(&stream, block, &q);
     scoring_open(&scoring, block, &steps, true);
+    const struct draws draws = draws_of_head(block, &memory->draws, block->block_tile->heads.begin);
     stream_await_first();
 
     const int32_t end = STOPS_EARLY ? MIN(wave_columns_end(block), steps.end) : steps.end;
@@ -83,10 +86,12 @@ KERNEL_INLINE void attend_keys(const struct block *block, SHARED struct attend_m
         stream_mma_abt(&stream, block, &q, 0, &scores);
         if (QUANTIZED)
             scores_dequantize(block, stream_scales(&stream), &scores);
+        draws_store(&draws, block, &stream);
         scores_complete(block, memory, &stream, &scores);
         scores_apply_options(block, &scoring, &stream.steps, &scores);
         softmax_step(softmax, &scores, acc);
         weights_drop(block, &scoring, wave_step_column(block, &stream.steps, 0), false, &scores);
+        draws_apply(&draws, block, &stream, &scores);
         if (QUANTIZED)
             weights_dequantize(block, stream_scales(&stream), softmax, &scores, acc);
         stream_mma_ab(&stream, block, &scores, 1, acc);

@@ -3,6 +3,7 @@
 #include <stdio.h>
 
 #include "base/macros.h"
+#include "kernels/dropout.h"
 #include "kernels/gpu/family/ampere/shapes.h"
 #include "kernels/gpu/family/cdna2/shapes.h"
 #include "kernels/gpu/family/cdna3/shapes.h"
@@ -19,6 +20,9 @@
 
 /* Shorter jobs keep to one variant whatever their rows, so that more of them share a launch. */
 #define SMALL_BLOCK_KEYS 1024
+
+/* With fewer queries, a block that holds one head of a group is too empty to gain by it. */
+#define ONE_HEAD_QUERIES 32
 
 /* A slice has at least this many blocks for each processor, or most of them would wait for its last. */
 #define SLICE_MIN_ROUNDS 2
@@ -52,20 +56,31 @@ static bool views_are_aligned(const struct job *job)
     return job->dim % 8 == 0 && job->dim_v % 8 == 0;
 }
 
+/* Their tiles start on whole groups of keys, and their blocks hold one head. */
+static bool dropout_classes_suit(const struct job *job)
+{
+    return job->k_start % DROPOUT_GROUP == 0 &&
+           (job->heads == job->kv_heads || job->seq_q >= ONE_HEAD_QUERIES);
+}
+
 /* The plain variants take the maximum before they scale, so the scale must be positive, and of ordinary size.
  */
 static bool job_is_plain(const struct job *job)
 {
-    return job_has_only(job, FEATURES_PLAIN) && job->q.type == job->k.type && job->scale > 0x1p-60F &&
+    const uint32_t features = FEATURES_PLAIN | (dropout_classes_suit(job) ? FEATURE_DROPOUT : 0);
+
+    return job_has_only(job, features) && job->q.type == job->k.type && job->scale > 0x1p-60F &&
            job->scale < 0x1p60F;
 }
 
 static bool class_holds(const struct class_limits *limits, const struct job *job, bool plain, bool aligned)
 {
+    const bool dropout = job->features & FEATURE_DROPOUT;
+
     return limits->fp32 == (job->k.type == TYPE_FP32) &&
-           limits->quantized == type_is_quantized(job->k.type) && (limits->general || plain) &&
-           (CLASS_TAKES_DROPOUT(*limits) || !(job->features & FEATURE_DROPOUT)) &&
-           (limits->keys == 0 || job->seq_k <= limits->keys) &&
+           limits->quantized == type_is_quantized(job->k.type) &&
+           (limits->general || (plain && limits->dropout == dropout)) &&
+           (CLASS_TAKES_DROPOUT(*limits) || !dropout) && (limits->keys == 0 || job->seq_k <= limits->keys) &&
            (limits->dim == 0 || (aligned && job->dim <= limits->dim && job->dim_v <= limits->dim_v));
 }
 
@@ -140,8 +155,9 @@ static struct block_grid grid_of(const struct gpu_target *target, const struct j
     const uint32_t rows = SHAPE_BLOCK_ROWS(variant->shape, pass);
     const uint32_t group =
         pass == PASS_KEYS || pass == PASS_BIAS ? 1 : (uint32_t)(job->heads / job->kv_heads);
-    const bool by_head = shapes_of(target)->dropout_by_head && (job->features & FEATURE_DROPOUT) &&
-                         pass != PASS_DECODE && job->seq_q >= rows;
+    const bool by_head = class_limits[variant->dim_class].dropout ||
+                         (shapes_of(target)->dropout_by_head && (job->features & FEATURE_DROPOUT) &&
+                          pass != PASS_DECODE && job->seq_q >= rows);
     const uint32_t length = (uint32_t)(pass == PASS_KEYS ? job->seq_k : job->seq_q);
     const int64_t dim = pass == PASS_KEYS      ? MAX(job->dim, job->dim_v)
                         : pass == PASS_QUERIES ? job->dim

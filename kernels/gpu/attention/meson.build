@@ -18,16 +18,19 @@ foreach family : amd_families
 endforeach
 
 plain_classes = ['48', '64', '96', '128', '160', '192', '256']
+dropout_classes = ['64_dropout', '128_dropout']
 general_classes = ['64_general', '128_general', '256_general', 'fallback']
 wide_classes = ['384_general', '512_general']
 fp32_classes = ['64_general', '128_general', 'fallback']
 quantized_classes = ['64_quantized', '128_quantized', '256_quantized', 'fallback_quantized']
-backward_classes = plain_classes + ['32_general'] + general_classes + wide_classes
+backward_classes = plain_classes + dropout_classes + ['32_general'] + general_classes + wide_classes
 
 # On NVIDIA: [threads, blocks that the registers must leave room for, whether it would spill without
 # GPU_REMATERIALIZE]. The rest have 256 threads and one block.
 ampere_bounds = {
   'forward_64_short': [128, 3, true],
+  'forward_64_dropout': [128, 3, false],
+  'forward_128_dropout': [128, 3, false],
   'forward_32_general': [128, 5, true],
   'forward_64_general': [128, 4, true],
   'forward_128_general': [128, 3, true],
@@ -44,6 +47,7 @@ ampere_bounds = {
   'decode_64_quantized': [128, 4, false],
   'decode_128_quantized': [64, 4, false],
   'decode_256_quantized': [64, 4, true],
+  'queries_64_dropout': [128, 3, false],
   'queries_32_general': [128, 4, true],
   'queries_64_general': [128, 3, true],
   'queries_128_general': [128, 2, true],
@@ -56,6 +60,8 @@ ampere_bounds = {
   'bias_128_general': [128, 2, true],
   'keys_48': [128, 3, false],
   'keys_64': [128, 3, false],
+  'keys_64_dropout': [128, 3, true],
+  'keys_128_dropout': [128, 3, false],
   'keys_32_general': [128, 3, true],
   'keys_64_general': [256, 2, true],
   'keys_384_general': [256, 1, false],

@@ -6,8 +6,8 @@
  *     side 0           q, or k      S  = Q K^T       P, from the statistics; sends it to side 1
  *     side 1           dout, or v   dP = dO V^T      dS = P * (dP - delta)
  *
- * Only side 0 deals with options. What it sends has the softcap's slope in it, and is negative if dropped. An
- * unpaired wave does the work of both sides.
+ * Only side 0 deals with options. What it sends has the softcap's slope in it, and is negative if dropped.
+ * But in a dropout class, each side drops from its own P or dP. An unpaired wave does the work of both sides.
  *
  * Where one pair has no registers for all the dims, several share them out. The waves of each side first add
  * up their parts of S or dP, and then every pair goes on as if it were alone. */
@@ -15,6 +15,7 @@
 
 #include "kernels/gpu/attention/score_parts.h"
 #include "kernels/gpu/attention/scoring.h"
+#include "kernels/gpu/attention/step_draws.h"
 #include "kernels/gpu/attention/stream.h"
 
 enum {
@@ -26,6 +27,7 @@ _Static_assert(PAIRED || (!KEYS_RESIDENT && !FALLBACK && LDS_DEPTHS == 0 && DIM_
 
 struct pair_memory {
     struct stream_memory stream;
+    struct draws_memory draws;
     struct exchange_tile exchange_tiles[STREAM_PARITIES][PAIRS][ROW_TILES][COLUMN_TILES];
     struct score_parts parts;
 };
@@ -35,6 +37,7 @@ struct pair {
     struct resident resident[PAIRED ? 1 : 2];
     struct stream stream;
     struct scoring scoring;
+    struct draws draws;
     float bwd_stats[PAIRED ? 2 : BWD_STAT_FIELDS][ROW_TILES][LANE_ROWS]; /* of resident queries */
 };
 
@@ -109,6 +112,7 @@ KERNEL_INLINE void pair_open(struct pair *pair, const struct block *block, SHARE
 
     stream_open(&pair->stream, block, &memory->stream, head, &steps);
     scoring_open(&pair->scoring, block, &steps, wave_has_p(block));
+    pair->draws = draws_of_head(block, &memory->draws, KEYS_RESIDENT ? head : block->block_tile->heads.begin);
 }
 
 KERNEL_INLINE tile_t pair_bwd_stat(const struct pair *pair, enum bwd_stat_field field, int row_tile,
@@ -165,6 +169,7 @@ KERNEL_INLINE void pair_probabilities(struct pair *pair, const struct block *blo
 KERNEL_INLINE void pair_differentiate(const struct pair *pair, const struct block *block,
                                       const struct sent_weights *sent, struct scores *scores)
 {
+    const float kept_scale = DROPOUT_CLASS ? block->job->dropout_scale : 1;
     struct scores weights;
 
     FOR_EACH_TILE (t, c)
@@ -179,7 +184,7 @@ KERNEL_INLINE void pair_differentiate(const struct pair *pair, const struct bloc
     }
     FOR_EACH_TILE (t, c)
         scores->tile[t][c] = (GENERAL ? __builtin_elementwise_abs(weights.tile[t][c]) : weights.tile[t][c]) *
-                             (scores->tile[t][c] - pair_bwd_stat(pair, BWD_STAT_DELTA, t, c));
+                             (scores->tile[t][c] * kept_scale - pair_bwd_stat(pair, BWD_STAT_DELTA, t, c));
 }
 
 /* Leaves P in side 0's scores and dS in side 1's, both 2^BWD_P_EXPONENT too large. */
@@ -197,6 +202,7 @@ KERNEL_INLINE void pair_step(struct pair *pair, const struct block *block, struc
         shared_barrier();
         score_parts_add(&pair->memory->parts, block, scores);
     }
+    draws_store(&pair->draws, block, &pair->stream);
     if (wave_has_p(block))
         pair_probabilities(pair, block, &sent, scores);
 #if !FALLBACK
@@ -204,6 +210,7 @@ KERNEL_INLINE void pair_step(struct pair *pair, const struct block *block, struc
         resident_mma_abt(block, &pair->resident[PAIRED ? 0 : 1], stream_b_tiles(&pair->stream, 1), 1, scores);
 #endif
     stream_barrier(&pair->stream, block);
+    draws_apply(&pair->draws, block, &pair->stream, scores);
     if (wave_has_ds(block))
         pair_differentiate(pair, block, &sent, scores);
 }

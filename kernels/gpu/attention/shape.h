@@ -25,6 +25,8 @@ enum dim_class {
     CLASS_160,
     CLASS_192,
     CLASS_256,
+    CLASS_64_DROPOUT,
+    CLASS_128_DROPOUT,
     CLASS_32_GENERAL,
     CLASS_64_GENERAL,
     CLASS_128_GENERAL,
@@ -49,6 +51,7 @@ struct class_limits {
     uint16_t dim,
         dim_v;    /* the most, of rows in aligned chunks. 0 in a fallback, which takes any dims and strides */
     bool general; /* it takes every feature, not only FEATURES_PLAIN */
+    bool dropout; /* it is for jobs that are plain but for dropout, and takes no others */
     bool fp32;
     bool quantized; /* it is for 8-bit caches, and computes in fp16 whatever the queries' type */
     uint16_t keys;  /* the most, if not 0: smaller steps and more blocks at once suit short rows */
@@ -66,6 +69,8 @@ static const struct class_limits class_limits[DIM_CLASSES] = {
     [CLASS_160] = {.name = "160", .dim = 160, .dim_v = 160},
     [CLASS_192] = {.name = "192", .dim = 192, .dim_v = 128},
     [CLASS_256] = {.name = "256", .dim = 256, .dim_v = 256},
+    [CLASS_64_DROPOUT] = {.name = "64_dropout", .dim = 64, .dim_v = 64, .dropout = true},
+    [CLASS_128_DROPOUT] = {.name = "128_dropout", .dim = 128, .dim_v = 128, .dropout = true},
     [CLASS_32_GENERAL] = {.name = "32_general", .dim = 32, .dim_v = 32, .general = true},
     [CLASS_64_GENERAL] = {.name = "64_general", .dim = 64, .dim_v = 64, .general = true},
     [CLASS_128_GENERAL] = {.name = "128_general", .dim = 128, .dim_v = 128, .general = true},

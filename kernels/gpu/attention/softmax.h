@@ -168,7 +168,7 @@ KERNEL_INLINE float softmax_finish(const struct block *block, struct row row, fl
         ((GLOBAL float *)(uintptr_t)job->stats.max.address)[row_place(block, &job->stats.max, row)] = max;
         ((GLOBAL float *)(uintptr_t)job->stats.sum.address)[row_place(block, &job->stats.sum, row)] = sum;
     }
-    if (GENERAL && job->dropout_threshold != 0)
+    if (DROPOUT_CLASS || (GENERAL && job->dropout_threshold != 0))
         kept *= job->dropout_scale;
     return sum != 0 ? kept * drop * fast_reciprocal(sum) : 0;
 }

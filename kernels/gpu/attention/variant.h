@@ -23,6 +23,7 @@ enum {
     SHARED_BYTES = SHAPE.shared_kib * 1024,
     GENERAL = class_limits[DIM_CLASS].general,
     TAKES_DROPOUT = CLASS_TAKES_DROPOUT(class_limits[DIM_CLASS]),
+    DROPOUT_CLASS = class_limits[DIM_CLASS].dropout,
     TILE_FP16 = TYPE == TYPE_FP16,
     BACKWARD = PASS != PASS_FORWARD && PASS != PASS_DECODE,
     KEYS_RESIDENT = PASS == PASS_KEYS,

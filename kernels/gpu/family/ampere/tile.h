@@ -8,6 +8,7 @@
 #pragma once
 
 #define TILE_COPIES_ASYNC
+#define TILE_LOADS_PAIRS
 #define WEIGHT_EXCESS 0.0F
 
 #define TILE_ELEMENTS 8
@@ -142,6 +143,26 @@ KERNEL_INLINE struct frag_v frag_v_load(const SHARED char *lds_tile, uint32_t ti
                      : "r"(shared_address(b_tile_move(first, tile * TILE, dim_tile * TILE / CHUNK)))
                      : "memory");
     return (struct frag_v){{a, b, c, d}};
+}
+
+/* A tile of 16-bit numbers, in which chunk n is half n / 16 of row n % 16, or of that column if `transposed`.
+ * Word i of the result has elements 2i and 2i + 1. */
+KERNEL_INLINE u32x4 tile_pairs_load(const SHARED u32x4 *chunks, bool transposed)
+{
+    const uint32_t address = shared_address(chunks + lane_index());
+    uint32_t a, b, c, d;
+
+    if (transposed)
+        __asm__ volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                         : "=r"(a), "=r"(c), "=r"(b), "=r"(d)
+                         : "r"(address)
+                         : "memory");
+    else
+        __asm__ volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                         : "=r"(a), "=r"(b), "=r"(c), "=r"(d)
+                         : "r"(address)
+                         : "memory");
+    return (u32x4){a, b, c, d};
 }
 
 #define MMA(type)                                                             \
