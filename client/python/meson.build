@@ -42,6 +42,7 @@ if is_wheel
       '_benchmark/__pycache__',
       '_report/__pycache__',
       '_startup/__pycache__',
+      '_vllm/__pycache__',
       '_stand_ins/flash_attn/__pycache__',
       '_stand_ins/flash_attn/layers/__pycache__',
       '_stand_ins/flash_attn/ops/__pycache__',

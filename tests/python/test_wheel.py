@@ -39,6 +39,8 @@ def check_installed(folder, environment, *requirement):
     assert "started a private one" in result.stderr
     for command in ("attnd", "attnctl"):
         assert command in run(programs / command, "--help", env=environment).stdout
+    plugins = "import importlib.metadata as m; m.entry_points(group='vllm.general_plugins')['attnd'].load()"
+    run(programs / "python", "-c", plugins, cwd=folder, env=environment)
 
 
 def test_a_repaired_wheel_is_self_contained(tmp_path, alone):

@@ -18,7 +18,7 @@ import torch
 
 import attnd
 
-from . import caches, calls, models, report
+from . import caches, calls, models, report, vllm
 from .cases import CPU_CASES, GPU_CASES, Case
 from .models import MODELS, Model
 from .timing import ATTND, Row
@@ -93,6 +93,8 @@ def main() -> int:
         for row in rows_of(work, arguments, on_gpu):
             if isinstance(work, Model):
                 models.measure(work, row, device, arguments.without)
+            elif work.kind == "vllm":
+                vllm.measure(work, row, device)
             elif work.cache:
                 caches.measure(work, row, device)
             else:

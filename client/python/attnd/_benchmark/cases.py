@@ -27,6 +27,7 @@ class Case:
     bias: bool = False  # one for each head, shared by the batch, and trained
     trains: bool = True
     cache: str | None = None  # PyTorch's name for the type of K and V, if they are in pages
+    chunk: int = 0  # the queries of one more sequence, in a batch of vLLM's
 
 
 def right_padding(keys: int, shortest: int, batch: int, causal: bool = False) -> Visibility:
@@ -81,6 +82,13 @@ GPU_CASES = [
     Case("8-bit", "decode-32-e4m3", 32, 32, 8, 1, 8192, 128, trains=False, cache="float8_e4m3fn"),
     Case("8-bit", "decode-dim-64-int8", 32, 64, 8, 1, 4096, 64, trains=False, cache="int8"),
     Case("8-bit", "chunk-int8", 1, 32, 8, 256, 32768, 128, trains=False, cache="int8"),
+    Case("vllm", "vllm-decode-1", 1, 32, 8, 1, 4096, 128, trains=False, cache="bfloat16"),
+    Case("vllm", "vllm-decode-long", 1, 32, 8, 1, 32768, 128, trains=False, cache="bfloat16"),
+    Case("vllm", "vllm-decode-32", 32, 32, 8, 1, 8192, 128, trains=False, cache="bfloat16"),
+    Case("vllm", "vllm-decode-256", 256, 32, 8, 1, 1024, 128, trains=False, cache="bfloat16"),
+    Case("vllm", "vllm-mixed", 32, 32, 8, 1, 8192, 128, trains=False, cache="bfloat16", chunk=1024),
+    Case("vllm", "vllm-decode-32-e4m3", 32, 32, 8, 1, 8192, 128, trains=False, cache="float8_e4m3fn"),
+    Case("vllm", "vllm-decode-32-int8", 32, 32, 8, 1, 8192, 128, trains=False, cache="int8"),
 ]
 
 CPU_CASES = [
