@@ -13,7 +13,7 @@ import pytest
 import torch
 import vllm_stand_in
 from attnd import _direct, _vllm
-from attnd._vllm import interface
+from attnd._vllm import batch, interface
 from attnd._vllm import layer as layer_module
 from support import ROOT, assert_near, definition
 from test_direct import launched  # noqa: F401
@@ -230,7 +230,7 @@ def test_an_fp8_cache_has_vllms_own_layout(backend, device):
 
 @needs_gpu
 def test_an_append_to_a_cache_of_very_many_pages(backend, monkeypatch):
-    monkeypatch.setattr(layer_module, "_MOST_TABLE_ENTRIES", 1)
+    monkeypatch.setattr(layer_module, "MOST_TABLE_ENTRIES", 1)
     test_padding_writes_nothing(backend, "cuda", DECODES)
 
 
@@ -267,6 +267,13 @@ def test_decodes_and_short_chunks_are_ops_of_their_own(backend):
     assert bounds_of(engine, engine.metadata(MIXED)) == [(3, 3, 1, 512), (2, 41, 33, 256), (2, 261, 150, 256)]
     assert bounds_of(engine, engine.metadata(DECODES, padding=2)) == [(5, 5, 1, 512)]
     assert bounds_of(engine, engine.metadata(MIXED[::-1])) == [(7, 261, 150, 512)]
+
+
+def test_a_block_table_too_large_for_one_op_is_cut(backend, device, monkeypatch):
+    engine = Engine(backend, device)
+    monkeypatch.setattr(batch, "MOST_TABLE_ENTRIES", 2 * engine.pages.shape[1])
+    assert [count for count, *_ in bounds_of(engine, engine.metadata(DECODES, padding=2))] == [2, 2, 1]
+    engine.step(DECODES, padding=2)
 
 
 def test_keys_that_a_wrapper_adds_are_within_every_bound(backend):

@@ -10,7 +10,7 @@ from typing import Any
 
 NAME = "ATTND"
 BACKEND = f"{__name__}.backend.AttndBackend"
-TESTED_RELEASES = ("0.36",)
+TESTED_RELEASES = ("0.35", "0.36")
 
 
 def _member() -> Any:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
+MOST_TABLE_ENTRIES = 1 << 24  # of an op's block table
 # A chunk up to this long fills too few tiles to occupy a card, unless its keys are split.
 _SHORT_QUERIES = 64
 # The bound on the keys is rounded up to this, so that one plan serves many steps.
@@ -37,21 +38,21 @@ class Batch:
     causal: bool
 
 
-def _part(common: Any, first: int, last: int, end: int, most_queries: int, most_keys: int) -> Part:
-    return Part(
-        common.query_start_loc[first : last + 1],
-        common.seq_lens[first:last],
-        common.block_table_tensor[first:last],
-        end,
-        int(most_queries),
-        int(most_keys + -most_keys % _KEYS_ROUNDING),
-    )
+def _parts(common: Any, first: int, last: int, end: int, most_queries: int, most_keys: int) -> list[Part]:
+    """One, unless the model's context is so long that the block table would be too large for an op."""
+    table = common.block_table_tensor
+    step = max(MOST_TABLE_ENTRIES // max(table.shape[-1], 1), 1)
+    bounds = end, int(most_queries), int(most_keys + -most_keys % _KEYS_ROUNDING)
+    return [
+        Part(common.query_start_loc[a : b + 1], common.seq_lens[a:b], table[a:b], *bounds)
+        for a, b in itertools.pairwise((*range(first, last, step), last))
+    ]
 
 
 def whole(common: Any) -> Batch:
-    """One part, which holds for any requests within the bounds of vLLM's CommonAttentionMetadata."""
+    """It holds for any requests within the bounds of vLLM's CommonAttentionMetadata, as a graph's must."""
     bounds = common.num_actual_tokens, common.max_query_len, common.max_seq_len
-    return Batch([_part(common, 0, common.num_reqs, *bounds)], common.causal)
+    return Batch(_parts(common, 0, common.num_reqs, *bounds), common.causal)
 
 
 def _key_bounds(common: Any) -> Any:
@@ -73,9 +74,8 @@ def cut(common: Any, decode_queries: int) -> Batch:
     cuts = sorted({0, *longest_so_far.searchsorted(limits, "right").tolist(), count})
     if len(cuts) == 2:
         return whole(common)
-    keys = _key_bounds(common)
-    parts = [
-        _part(common, first, last, int(offsets[last]), longest_so_far[last - 1], keys[first:last].max())
-        for first, last in itertools.pairwise(cuts)
-    ]
+    keys, parts = _key_bounds(common), []
+    for first, last in itertools.pairwise(cuts):
+        bounds = int(offsets[last]), longest_so_far[last - 1], keys[first:last].max()
+        parts += _parts(common, first, last, *bounds)
     return Batch(parts, common.causal)

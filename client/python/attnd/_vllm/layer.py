@@ -17,11 +17,10 @@ from .._counts import count_served
 from .._error import InvalidError
 from .._op import Scalars, Tensors
 from .._run import run
-from .batch import Batch, Part
+from .batch import MOST_TABLE_ENTRIES, Batch, Part
 
 _SCALES_BYTES = 8
 _ROW_ALIGNMENT = 16  # of the kernels' widest copies
-_MOST_TABLE_ENTRIES = 1 << 24  # of an op's block table
 
 
 def scaled_row_bytes(dim: int, dim_v: int) -> int:
@@ -132,7 +131,7 @@ class Layer(NamedTuple):
             k, v, slots, count = k[written], v[written], slots[written], len(written)
         if count == 0 or cache.numel() == 0:
             return
-        lists_all = k.is_cuda and count * cache.shape[0] <= _MOST_TABLE_ENTRIES
+        lists_all = k.is_cuda and count * cache.shape[0] <= MOST_TABLE_ENTRIES
         if lists_all:
             lengths, pages = slots, _every_page(cache)
         else:
