@@ -71,8 +71,10 @@ def _reads_index(mask: Any, argument: int) -> bool:
     """vmap gives a result that does not depend on the mapped argument as one value, expanded."""
     zeros = mask.kv_indices.new_zeros(2, dtype=torch.int64)
     axes = tuple(0 if index == argument else None for index in range(4))
+    # Inside the context, zeros[0] would copy its index from the host, which a graph cannot capture.
+    indices = [zeros if axis == 0 else zeros[0] for axis in axes]
     with TransformGetItemToIndex():
-        result = torch.vmap(mask.mask_mod, axes)(*(zeros if axis == 0 else zeros[0] for axis in axes))
+        result = torch.vmap(mask.mask_mod, axes)(*indices)
     return bool(result.stride(0))
 
 
