@@ -31,27 +31,38 @@ KERNEL_INLINE int32_t span_read(const struct view *view, int32_t index, int32_t 
     return CLAMP(value, low, high);
 }
 
-KERNEL_INLINE void span_unpack(const struct view *offsets, int32_t index, int32_t total, int32_t *first,
-                               int32_t *length)
+KERNEL_INLINE int32_t span_entry_or_zero(const struct view *view, int32_t index)
 {
-    *first = span_read(offsets, index, 0, total);
-    *length = span_read(offsets, index + 1, *first, MIN(total, *first + *length)) - *first;
+    return view_is_present(view) ? span_entry(view, index) : 0;
+}
+
+KERNEL_INLINE void span_unpack(int32_t begin, int32_t end, int32_t total, int32_t *first, int32_t *length)
+{
+    *first = CLAMP(begin, 0, total);
+    *length = CLAMP(end, *first, MIN(total, *first + *length)) - *first;
 }
 
 KERNEL_INLINE struct span span_of(const struct job *job, int32_t index)
 {
+    /* All are loaded before any is used, so that a GPU waits for its memory once. */
+    const int32_t q_begin = span_entry_or_zero(&job->q_offsets, index),
+                  q_end = span_entry_or_zero(&job->q_offsets, index + 1),
+                  k_begin = span_entry_or_zero(&job->k_offsets, index),
+                  k_end = span_entry_or_zero(&job->k_offsets, index + 1),
+                  k_length = span_entry_or_zero(&job->k_lengths, index),
+                  k_first = span_entry_or_zero(&job->k_first, index);
     struct span span = {.index = index, .queries = (int32_t)job->seq_q, .keys = (int32_t)job->seq_k};
 
     if (view_is_present(&job->q_offsets))
-        span_unpack(&job->q_offsets, index, job->total_q, &span.q_first, &span.queries);
+        span_unpack(q_begin, q_end, job->total_q, &span.q_first, &span.queries);
     if (view_is_present(&job->k_offsets))
-        span_unpack(&job->k_offsets, index, job->total_k, &span.k_first, &span.keys);
+        span_unpack(k_begin, k_end, job->total_k, &span.k_first, &span.keys);
     if (view_is_present(&job->k_new))
         span.appended = MIN(view_is_present(&job->q_offsets) ? span.queries : job->new_rows, span.keys);
     if (view_is_present(&job->k_lengths))
-        span.keys = span_read(&job->k_lengths, index, 0, span.keys - span.appended) + span.appended;
+        span.keys = CLAMP(k_length, 0, span.keys - span.appended) + span.appended;
     if (view_is_present(&job->k_first)) {
-        span.k_first = span_read(&job->k_first, index, 0, span.keys - span.appended);
+        span.k_first = CLAMP(k_first, 0, span.keys - span.appended);
         span.keys -= span.k_first;
     }
 
