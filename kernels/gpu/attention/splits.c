@@ -45,7 +45,7 @@ static uint32_t decode_splits(const struct gpu_target *target, const struct job 
                                    job_visible_keys(job) / (SPLIT_LONG_KEYS << quantized)) /
                                round * round;
     const uint32_t short_ones = MIN(at_once / block_tiles, steps / SPLIT_STEPS);
-    const uint32_t one_each = MAX((target->processors + block_tiles / 2) / block_tiles, 1);
+    const uint32_t one_each = MAX((target->processors + (block_tiles - 1) / 2) / block_tiles, 1);
     const uint32_t wanted =
         one_block_suffices(target, job, launch_grid) ? one_each : MAX(one_each, MAX(short_ones, long_ones));
     const uint32_t steps_each = MAX(DIV_UP(steps, wanted), SPLIT_MIN_KEYS / launch_grid->variant.shape.step);
