@@ -49,6 +49,19 @@ START_TEST(each_class_of_dims)
 }
 END_TEST
 
+/* NVIDIA's kernels look up runs of 16 keys, for many steps at once. */
+START_TEST(decode_over_each_size_of_page)
+{
+    static const int64_t page_sizes[] = {16, 24, 64};
+    struct scene scene = {SCENE(ATTND_BF16, 2, 2, 1, 1, 2200, 128), .cache = CACHE_PAGED,
+                          .cache_dtype = format_of(_i), .page_size = page_sizes[_i],
+                          .key_counts = {2200, 90}};
+
+    rig.placement = ON_DEVICE;
+    scene_play(&rig, &scene);
+}
+END_TEST
+
 /* A GPU has other kernels for dropout. */
 START_TEST(every_option)
 {
@@ -346,6 +359,7 @@ void suite_add_quantized(Suite *suite)
     TCase *group = suite_add_group(suite, "quantized");
 
     tcase_add_loop_test(group, each_class_of_dims, 0, 10);
+    tcase_add_loop_test(group, decode_over_each_size_of_page, 0, 3);
     tcase_add_loop_test(group, every_option, 0, 2 * DTYPE_COUNT);
     tcase_add_loop_test(group, every_code_is_read_exactly, 0, 2 * FORMATS);
     tcase_add_loop_test(group, an_append_rounds_to_even_and_saturates, 0, FORMATS);

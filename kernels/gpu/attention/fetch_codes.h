@@ -8,9 +8,13 @@ enum {
     SHARE_KEYS = STEP / WAVES,
     SHARE_PIECES = SHARE_KEYS * SIDE_PIECES, /* of one side */
     ROUNDS = DIV_UP(SHARE_PIECES, WAVE_LANES),
+    ROUNDS_ALIKE = WAVE_LANES % SIDE_PIECES == 0 && SHARE_PIECES % WAVE_LANES == 0,
+    RUN_KEYS = MIN(SHARE_KEYS, 16), /* that are looked up as one, so vLLM's pages of 16 hold whole runs */
+    RUNS = SHARE_KEYS / RUN_KEYS,
 };
 
 _Static_assert(SHARE_KEYS <= WAVE_LANES, "a lane looks up one key of a share");
+_Static_assert(RUNS == 1 || (ROUNDS_ALIKE && ROUNDS % RUNS == 0), "a round of copies stays within a run");
 
 /* The addresses of a key's row in K or in V, and of its scale. */
 struct key_row {
@@ -52,14 +56,14 @@ KERNEL_INLINE bool side_has_whole_pieces(const struct job *job, uint32_t side)
            0;
 }
 
-/* Whether share_fetch() can copy the share that starts with this key: its rows lie evenly, in aligned pieces.
+/* Whether share_fetch() can copy the run that starts with this key: its rows lie evenly, in aligned pieces.
  */
-KERNEL_INLINE bool share_is_even(const struct block *block, int32_t key, struct key_place place)
+KERNEL_INLINE bool run_is_even(const struct block *block, int32_t key, struct key_place place)
 {
     const struct job *job = block->job;
 
-    return key + SHARE_KEYS <= source_length(block) &&
-           (!source_is_paged(block) || place.row + SHARE_KEYS <= job->page_size) &&
+    return key + RUN_KEYS <= source_length(block) &&
+           (!source_is_paged(block) || place.row + RUN_KEYS <= job->page_size) &&
            side_has_whole_pieces(job, 0) && side_has_whole_pieces(job, 1);
 }
 
@@ -97,8 +101,7 @@ KERNEL_INLINE void scale_fetch(const struct block *block, SHARED struct step_sca
 /* How a side's rows lie, for share_fetch(). */
 struct side_layout {
     int64_t stride;
-    uint64_t lane_codes,
-        lane_scale; /* from a share's first row to this lane's first piece, and to its scale */
+    uint64_t lane_codes, lane_scale; /* from a run's first row to this lane's first piece, and to its scale */
 };
 
 KERNEL_INLINE uint64_t piece_offset(const struct block *block, uint32_t side, int64_t stride,
@@ -112,29 +115,47 @@ KERNEL_INLINE struct side_layout side_layout_of(const struct block *block, uint3
     const int64_t stride = side_codes(block->job, side)->row;
 
     return (struct side_layout){stride, piece_offset(block, side, stride, lane_piece(0)),
-                                lane_index() % SHARE_KEYS * (uint64_t)side_scales(block->job, side)->row *
+                                lane_index() % RUN_KEYS * (uint64_t)side_scales(block->job, side)->row *
                                     sizeof(float)};
 }
 
+/* Where each run of a share starts in one side, and where the scales of this lane's run do. */
+struct share_rows {
+    uint64_t codes[RUNS], scale;
+};
+
+KERNEL_INLINE struct share_rows share_rows_of(const SHARED struct key_row *firsts)
+{
+    struct share_rows rows = {.scale = firsts[lane_index() % SHARE_KEYS / RUN_KEYS].scale};
+
+    FOR_EACH (run, RUNS)
+        rows.codes[run] = firsts[run].codes;
+    return rows;
+}
+
 KERNEL_INLINE void share_fetch(const struct block *block, uint32_t side, const struct side_layout *layout,
-                               struct key_row first, SHARED char *lds_tile, SHARED struct step_scales *scales)
+                               const struct share_rows *rows, SHARED char *lds_tile,
+                               SHARED struct step_scales *scales)
 {
     enum {
         ROUND_KEYS = WAVE_LANES / SIDE_PIECES,
-        ROUNDS_ALIKE = WAVE_LANES % SIDE_PIECES == 0 && SHARE_PIECES % WAVE_LANES == 0,
+        RUN_ROUNDS = ROUNDS / RUNS,
     };
     SHARED char *to = piece_target(block, lds_tile, side, lane_piece(0));
-    const GLOBAL char *from = (const GLOBAL char *)first.codes + layout->lane_codes;
 
-    scale_fetch(block, scales, side, first.scale + layout->lane_scale);
-    FOR_EACH (round, ROUNDS) {
-        if (ROUNDS_ALIKE)
-            copy_chunk_async(b_tile_move(to, round * ROUND_KEYS, 0), from);
-        else
-            copy_chunk_async(piece_target(block, lds_tile, side, lane_piece(round)),
-                             (const GLOBAL char *)first.codes +
-                                 piece_offset(block, side, layout->stride, lane_piece(round)));
-        from += ROUND_KEYS * layout->stride;
+    scale_fetch(block, scales, side, rows->scale + layout->lane_scale);
+    FOR_EACH (run, RUNS) {
+        const GLOBAL char *from = (const GLOBAL char *)rows->codes[run] + layout->lane_codes;
+
+        FOR_EACH (i, RUN_ROUNDS) {
+            if (ROUNDS_ALIKE)
+                copy_chunk_async(b_tile_move(to, run * RUN_KEYS + i * ROUND_KEYS, 0), from);
+            else
+                copy_chunk_async(piece_target(block, lds_tile, side, lane_piece(i)),
+                                 (const GLOBAL char *)rows->codes[run] +
+                                     piece_offset(block, side, layout->stride, lane_piece(i)));
+            from += ROUND_KEYS * layout->stride;
+        }
     }
 }
 

@@ -17,7 +17,7 @@ enum {
 struct stream_memory {
     char lds_tile[RING][B_TILE_BYTES(STEP)] __attribute__((aligned(128)));
     struct step_scales scales[RING];
-    struct key_row first_rows[WAVES][2][WAVE_LANES]; /* of a wave's shares, in each side */
+    struct key_row first_rows[WAVES][2][WAVE_LANES][RUNS]; /* of the runs of a wave's shares, in each side */
 };
 
 struct stream {
@@ -35,14 +35,18 @@ struct stream {
 KERNEL_INLINE void stream_look_up(struct stream *stream, const struct block *block, int32_t column)
 {
     const int32_t first_column = column + (int32_t)lane_index() * STEP;
-    const int32_t key = first_column + (int32_t)block->wave * SHARE_KEYS;
-    const struct key_place place = clamped_key_place(block, key);
+    bool even = first_column < stream->steps.end;
 
     wave_barrier();
-    FOR_EACH (side, 2)
-        stream->memory->first_rows[block->wave][side][lane_index()] = key_row_at(block, side, place);
-    stream->even =
-        (uint32_t)wave_ballot(first_column < stream->steps.end && share_is_even(block, key, place));
+    FOR_EACH (run, RUNS) {
+        const int32_t key = first_column + (int32_t)block->wave * SHARE_KEYS + run * RUN_KEYS;
+        const struct key_place place = clamped_key_place(block, key);
+
+        FOR_EACH (side, 2)
+            stream->memory->first_rows[block->wave][side][lane_index()][run] = key_row_at(block, side, place);
+        even &= run_is_even(block, key, place);
+    }
+    stream->even = (uint32_t)wave_ballot(even);
     stream->looked_up = column;
     wave_barrier();
 }
@@ -68,10 +72,10 @@ KERNEL_INLINE void stream_fetch(struct stream *stream, const struct block *block
         }
     }
 
-    const struct key_row firsts[] = {memory->first_rows[block->wave][0][number],
-                                     memory->first_rows[block->wave][1][number]};
+    const struct share_rows rows[] = {share_rows_of(memory->first_rows[block->wave][0][number]),
+                                      share_rows_of(memory->first_rows[block->wave][1][number])};
     FOR_EACH (side, 2)
-        share_fetch(block, side, &stream->layouts[side], firsts[side], memory->lds_tile[slot],
+        share_fetch(block, side, &stream->layouts[side], &rows[side], memory->lds_tile[slot],
                     &memory->scales[slot]);
 }
 

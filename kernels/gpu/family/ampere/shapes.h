@@ -40,7 +40,7 @@ static const struct shapes ampere_shapes = {
     .decode[CLASS_FALLBACK] = BLOCK(4, 16, 64, 37, .dim_chunk = 128, .no_prefetch = true),
     .decode[CLASS_FALLBACK_FP32] = BLOCK(4, 16, 64, 52, .dim_chunk = 64, .no_prefetch = true),
     .decode[CLASS_64_QUANTIZED] = BLOCK(4, 16, 64, 41, .lead = 4, .no_prefetch = true),
-    .decode[CLASS_128_QUANTIZED] = BLOCK(2, 16, 64, 54, .lead = 3, .no_prefetch = true),
+    .decode[CLASS_128_QUANTIZED] = BLOCK(2, 16, 64, 56, .lead = 3, .no_prefetch = true),
     .decode[CLASS_256_QUANTIZED] = BLOCK(2, 16, 32, 54, .lead = 3, .no_prefetch = true),
     .decode[CLASS_FALLBACK_QUANTIZED] = BLOCK(4, 16, 64, 37, .dim_chunk = 128, .no_prefetch = true),
 
