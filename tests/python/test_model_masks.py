@@ -62,6 +62,19 @@ def test_random_masks_mean_what_transformers_own_do():
     assert lazy > 50
 
 
+def test_padding_within_a_window_as_transformers_4_asks_for_it():
+    seen = torch.arange(9)[None] >= 5
+    mask = make_mask(
+        batch_size=1,
+        cache_position=torch.arange(7, 9),
+        kv_length=5,
+        kv_offset=torch.tensor(4),
+        mask_function=masks.sliding_window_causal_mask_function(4),
+        attention_mask=seen,
+    )
+    assert mask.padding.flatten().tolist() == [False, True, True, True, True]
+
+
 def test_a_mask_that_the_model_writes_to_counts_as_written():
     request = {"batch_size": 1, "q_length": 6, "kv_length": 6, "allow_is_causal_skip": False, "device": "cpu"}
     x = torch.randn(1, 6, 2, 8)

@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
-from transformers.masking_utils import causal_mask_function, prepare_padding_mask, sdpa_mask
+from transformers.masking_utils import causal_mask_function, sdpa_mask
 
 from ._lazy_mask import LazyMask
 from ._mask_function import Visibility, interpret
@@ -95,7 +96,8 @@ def _padding(mask: Tensor | None, first: int, keys: int, reachable: int) -> Tens
     if mask.ndim != 2:
         raise _NeedsBuildingError
     if mask.shape[1] != keys or first:
-        mask = prepare_padding_mask(mask, keys, first)[:, first : first + keys]  # type: ignore[index]
+        # Keys beyond the mask are hidden. Older releases give `first` as a tensor.
+        mask = F.pad(mask[:, int(first) :], (0, keys))[:, :keys]
     if _can_wait_for(mask) and (mask if reachable >= keys else mask[:, :reachable]).all():
         return None
     return mask.bool().view(mask.shape[0], 1, 1, keys)
