@@ -38,6 +38,9 @@
  */
 #define OPERAND_WORDS(values) ((values) * MAX_TERMS / WORD_VALUES)
 
+/* Packing prefetches this many lines ahead. Those of several heads lie far apart, and each misses the TLB. */
+#define PACK_LEAD 16
+
 struct operand {
     float *words;
     ptrdiff_t stride, plane;
@@ -181,11 +184,13 @@ static struct operand pack_left(float *words, struct lines lines, int terms)
 {
     struct operand left = operand_left(words, lines.count, lines.length, terms);
 
-    for (int row = 0; row < ROUND_UP(lines.count, ROW_STEP); row++)
+    for (int row = 0; row < ROUND_UP(lines.count, ROW_STEP); row++) {
+        lines_prefetch(lines, row + PACK_LEAD, row + PACK_LEAD + 1);
         for (int term = 0; term < terms; term++)
             for (int depth = 0; depth < lines.length; depth += VECTOR_VALUES)
                 vec_store(operand_left_from(left, row, depth).words + term * left.plane,
                           words_along(lines, row, depth, term, terms));
+    }
     return left;
 }
 
@@ -194,11 +199,13 @@ static struct operand pack_right(float *words, struct lines lines, int terms)
 {
     struct operand right = operand_right(words, lines.count, lines.length, terms);
 
-    for (int depth = 0; depth < ROUND_UP(lines.count, DEPTH_STEP); depth += WORD_VALUES)
+    for (int depth = 0; depth < ROUND_UP(lines.count, DEPTH_STEP); depth += WORD_VALUES) {
+        lines_prefetch(lines, depth + PACK_LEAD, depth + PACK_LEAD + WORD_VALUES);
         for (int term = 0; term < terms; term++)
             for (int column = 0; column < lines.length; column += LANES)
                 vec_store(operand_right_from(right, depth, column).words + term * right.plane,
                           words_across(lines, depth, column, term, terms));
+    }
     return right;
 }
 
@@ -233,7 +240,8 @@ static struct operand pack_right_transposed(float *words, struct lines lines, in
     struct operand right = operand_right(words, lines.length, lines.count, terms);
     vec square[LANES];
 
-    for (int column = 0; column < lines.count; column += LANES)
+    for (int column = 0; column < lines.count; column += LANES) {
+        lines_prefetch(lines, column + PACK_LEAD, column + PACK_LEAD + LANES);
         for (int depth = 0; depth < lines.length; depth += VECTOR_VALUES)
             for (int term = 0; term < terms; term++) {
                 for (int i = 0; i < LANES; i++)
@@ -241,5 +249,6 @@ static struct operand pack_right_transposed(float *words, struct lines lines, in
                 pack_square(operand_right_from(right, depth, column).words + term * right.plane, LANES,
                             square);
             }
+    }
     return right;
 }
