@@ -96,8 +96,10 @@ def _padding(mask: Tensor | None, first: int, keys: int, reachable: int) -> Tens
     if mask.ndim != 2:
         raise _NeedsBuildingError
     if mask.shape[1] != keys or first:
-        # Keys beyond the mask are hidden. Older releases give `first` as a tensor.
-        mask = F.pad(mask[:, int(first) :], (0, keys))[:, :keys]
+        # Older releases give `first` as a tensor. Keys beyond the mask's end are hidden.
+        mask = mask[:, int(first) :][:, :keys]
+        if mask.shape[1] < keys:
+            mask = F.pad(mask, (0, keys - mask.shape[1]))
     if _can_wait_for(mask) and (mask if reachable >= keys else mask[:, :reachable]).all():
         return None
     return mask.bool().view(mask.shape[0], 1, 1, keys)
