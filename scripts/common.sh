@@ -9,7 +9,7 @@ venv=$(realpath -m "${ATTND_VENV:-.venv}")
 export PATH=$venv/bin:$PATH
 # Packages are installed without bytecode. Unless Python may save it, every process compiles PyTorch again.
 unset PYTHONDONTWRITEBYTECODE
-# Wine is given a locale of its own, under which ccache would compile every GPU kernel again.
+# The Windows tests set LC_ALL for Wine. ccache hashes the locale, and would compile every GPU kernel again.
 export CCACHE_SLOPPINESS=locale
 
 say() {

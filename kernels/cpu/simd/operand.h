@@ -38,7 +38,8 @@
  */
 #define OPERAND_WORDS(values) ((values) * MAX_TERMS / WORD_VALUES)
 
-/* Packing prefetches this many lines ahead. Those of several heads lie far apart, and each misses the TLB. */
+/* Packing prefetches this many lines ahead. With several heads, a head's lines lie too far apart for the
+ * hardware's prefetcher. */
 #define PACK_LEAD 16
 
 struct operand {

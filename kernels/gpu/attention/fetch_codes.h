@@ -9,7 +9,8 @@ enum {
     SHARE_PIECES = SHARE_KEYS * SIDE_PIECES, /* of one side */
     ROUNDS = DIV_UP(SHARE_PIECES, WAVE_LANES),
     ROUNDS_ALIKE = WAVE_LANES % SIDE_PIECES == 0 && SHARE_PIECES % WAVE_LANES == 0,
-    RUN_KEYS = MIN(SHARE_KEYS, 16), /* that are looked up as one, so vLLM's pages of 16 hold whole runs */
+    /* A run is consecutive keys that take one lookup in the block table. 16 fit in one of vLLM's pages. */
+    RUN_KEYS = MIN(SHARE_KEYS, 16),
     RUNS = SHARE_KEYS / RUN_KEYS,
 };
 
@@ -119,7 +120,7 @@ KERNEL_INLINE struct side_layout side_layout_of(const struct block *block, uint3
                                     sizeof(float)};
 }
 
-/* Where each run of a share starts in one side, and where the scales of this lane's run do. */
+/* In K or in V: the address of each run's first row, and of the first scale of this lane's run. */
 struct share_rows {
     uint64_t codes[RUNS], scale;
 };

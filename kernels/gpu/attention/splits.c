@@ -45,6 +45,7 @@ static uint32_t decode_splits(const struct gpu_target *target, const struct job 
                                    job_visible_keys(job) / (SPLIT_LONG_KEYS << quantized)) /
                                round * round;
     const uint32_t short_ones = MIN(at_once / block_tiles, steps / SPLIT_STEPS);
+    /* Rounded to the nearest, and down on a tie, since some processors would otherwise get two blocks. */
     const uint32_t one_each = MAX((target->processors + (block_tiles - 1) / 2) / block_tiles, 1);
     const uint32_t wanted =
         one_block_suffices(target, job, launch_grid) ? one_each : MAX(one_each, MAX(short_ones, long_ones));
