@@ -167,6 +167,17 @@ struct range {
     int32_t begin, end; /* empty if end <= begin */
 };
 
+/* A span's rows of q, for a kernel that needs nothing else of it. */
+KERNEL_INLINE struct range span_query_rows(const struct job *job, int32_t index)
+{
+    int32_t first = 0, queries = (int32_t)job->seq_q;
+
+    if (view_is_present(&job->q_offsets))
+        span_unpack(span_entry(&job->q_offsets, index), span_entry(&job->q_offsets, index + 1), job->total_q,
+                    &first, &queries);
+    return (struct range){first, first + queries};
+}
+
 /* The keys that the window lets any of these queries see. */
 KERNEL_INLINE struct range span_keys_seen(const struct span *span, struct range queries)
 {

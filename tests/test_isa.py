@@ -129,7 +129,7 @@ class Ordering(unittest.TestCase):
         found = []
         for kernel in (kernel for kernel in kernels if not re.match("forward|queries|keys", kernel.module)):
             code = kernel.instructions
-            found += [(kernel, code[:n], code[n:]) for n, i in enumerate(code) if "_atomic" in i.opcode]
+            found += [(kernel, code[:n], code[n:]) for n, i in enumerate(code) if "_atomic_add" in i.opcode]
         self.assertTrue(any(kernel.module.startswith("decode") for kernel, _, _ in found))
         return found
 

@@ -63,6 +63,18 @@ ATTND_API attnd_status attnd_direct_map(attnd_direct *direct, const attnd_slab *
 /* The kernels that use it must have ended. NULL is allowed. Closing `direct` unmaps all. */
 ATTND_API void attnd_direct_unmap(attnd_direct *direct, void *address);
 
+typedef struct attnd_range {
+    const void *data;
+    uint64_t bytes;
+} attnd_range;
+
+/* Puts one kernel on `stream` that writes a checksum of each range to `sums`. It tells whether a model's
+ * weights have changed since their digest was made, but cannot be that digest: it is not cryptographic, and
+ * another release may give other sums. Both arrays and the ranges are in device memory. A range is read by
+ * one block, so cut large tensors into ranges of about 1 MiB. */
+ATTND_API attnd_status attnd_direct_checksum(attnd_direct *direct, const attnd_range *ranges, uint64_t count,
+                                             uint64_t *sums, void *stream, attnd_error *error);
+
 #ifdef __cplusplus
 }
 #endif

@@ -11,7 +11,9 @@
 #include "driver/stream.h"
 #include "driver/tdr.h"
 #include "driver/zluda.h"
+#include "kernels/gpu/small/small.h"
 #include "kernels/lower.h"
+#include "os/clock.h"
 #include "proto/op/error.h"
 #include "proto/op/sized.h"
 
@@ -20,6 +22,7 @@ struct attnd_direct {
     struct zluda zluda;
     struct slabs slabs;
     uint64_t test_memory;
+    uint64_t counter_base; /* see struct gpu_stream */
 };
 
 /* An op on its way to the card. */
@@ -88,6 +91,12 @@ static attnd_status choose(const attnd_direct_options *options, struct choice *c
     return ATTND_OK;
 }
 
+/* The clock, spread over all the bits. It is far from 0, which a launch leaves in its counters. */
+static uint64_t counter_base_new(void)
+{
+    return clock_ns() * 0x9E3779B97F4A7C15 >> 2 | 1ULL << 62;
+}
+
 attnd_status attnd_direct_open(const attnd_direct_options *options, attnd_direct **direct, attnd_error *error)
 {
     attnd_direct_options ours = {0};
@@ -105,6 +114,7 @@ attnd_status attnd_direct_open(const attnd_direct_options *options, attnd_direct
     TRY(card_open(&made->card, choice.runtime, choice.runtime == &hip_runtime ? ours.hip_library : NULL,
                   choice.ordinal, ours.portable, error));
     slabs_init(&made->slabs, &made->card);
+    made->counter_base = counter_base_new();
 
     /* The test's stream is HIP's own, so ZLUDA comes after it. Closing a card that hangs would never end. */
     const attnd_status status = self_test_on_card(made, &made->card, &made->test_memory, error);
@@ -238,8 +248,28 @@ attnd_status attnd_direct_launch(attnd_direct *direct, const attnd_op *op, void 
     TRY(zluda_unwrap_stream(&direct->zluda, &stream, error));
     TRY(card_enter(&direct->card, &previous, error));
     stream_init(&callers, &direct->card, stream, error);
+    callers.base.counter_base = direct->counter_base;
     while (!run.done && callers.status == ATTND_OK)
         gpu_enqueue(&direct->card.chip.target, &callers.base, &run, 1, budget_ns);
+    card_leave(&direct->card, &previous);
+    return callers.status;
+}
+
+attnd_status attnd_direct_checksum(attnd_direct *direct, const attnd_range *ranges, uint64_t count,
+                                   uint64_t *sums, void *stream, attnd_error *error)
+{
+    struct context previous;
+    struct stream callers;
+
+    if (count > GPU_CHECKSUM_MOST_RANGES)
+        return error_set(error, ATTND_INVALID, "count: is %" PRIu64 " but may be at most %u", count,
+                         GPU_CHECKSUM_MOST_RANGES);
+    if (count > 0 && (!ranges || !sums))
+        return error_set(error, ATTND_INVALID, "%s: is NULL", ranges ? "sums" : "ranges");
+    TRY(zluda_unwrap_stream(&direct->zluda, &stream, error));
+    TRY(card_enter(&direct->card, &previous, error));
+    stream_init(&callers, &direct->card, stream, error);
+    gpu_checksum_enqueue(&callers.base, (uintptr_t)ranges, (uint32_t)count, (uintptr_t)sums);
     card_leave(&direct->card, &previous);
     return callers.status;
 }

@@ -57,9 +57,12 @@ struct gpu_stream {
     uint64_t (*upload)(struct gpu_stream *stream, const void *data, size_t bytes);
     void (*encode_tensor_map)(struct gpu_stream *stream, const struct gpu_tensor_map *map,
                               unsigned char encoded[128]);
-    /* GPU_COUNTERS words of device memory that no other stream uses, or 0 if there are none. They are zero
+    /* GPU_COUNTERS uint64_t of device memory that no other stream uses, or 0 if there are none. They are zero
      * when a launch starts, and it leaves them so. */
     uint64_t counters;
+    /* If there are none, decode can count in its workspace instead, from this number up. It must be random,
+     * so that what the workspace held before is no count. With 0, it takes a second launch. */
+    uint64_t counter_base;
 };
 
 /* How a job will run. It follows from the target and the job's shapes, strides, options and the alignment of

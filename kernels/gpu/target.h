@@ -13,7 +13,9 @@
  *     grid_release()            comes before a block_barrier() after which one thread's grid_fence() must
  *                               cover the stores of the whole block
  *     grid_fence()              orders this thread's accesses as every block sees them
- *     grid_count(counter)       adds 1 atomically and returns the old value; not for host memory
+ *     grid_read(counter)        an atomic load; it and these two are not for host memory
+ *     grid_count(counter)       adds 1 atomically and returns the old value
+ *     grid_replace(counter, old, value)    stores the value, atomically, if the counter still holds `old`
  *
  *     wave_barrier()            orders the accesses of a wave's lanes; it and these four need every lane
  *     wave_any(condition)

@@ -371,6 +371,90 @@ START_TEST(a_graph_replays_with_new_lengths)
 }
 END_TEST
 
+/* Few splits are merged by their last block, which counts in the workspace, and many by a second launch. */
+START_TEST(a_split_decode_is_right_whatever_the_workspace_holds)
+{
+    static char old[WORKSPACE_BYTES];
+    attnd_op op = forward_op(_i ? 8 : 1, _i ? 2500 : 600);
+
+    op.sinks = rig_dense(SITE_CARD, ATTND_FP32, SHAPE(4));
+    for (int byte = 0; byte < 256; byte += 85) {
+        send_tensors();
+        memset(old, byte, sizeof old);
+        ASSERT_OK(rig_write(workspace, old, sizeof old));
+        for (int again = 0; again < 2; again++) {
+            ASSERT_OK(launch(op));
+            assert_right(op);
+            for (int64_t i = element_count(op.out); i-- > 0;)
+                element_set(op.out, i, NAN);
+            ASSERT_OK(rig_write(rig.arenas[SITE_CARD].memory, rig.arenas[SITE_CARD].data,
+                                rig.arenas[SITE_CARD].used));
+        }
+    }
+}
+END_TEST
+
+enum {
+    RANGE_BYTES = 20003,
+    RANGE_PITCH = 20480,
+    RANGES = 9,
+    RANGE_LENGTHS = 3,
+};
+
+/* The first two ranges are equal, though one is not aligned. Each other one differs from them a little. */
+static void ranges_fill(uint8_t (*contents)[RANGE_BYTES])
+{
+    for (size_t i = 0; i < RANGES; i++)
+        for (size_t byte = 0; byte < RANGE_BYTES; byte++)
+            contents[i][byte] = byte < 64 ? 0 : (uint8_t)(byte * byte / 7);
+    contents[2][0] ^= 1;
+    contents[3][RANGE_BYTES - 1] ^= 0x80;
+    contents[4][8 * 255] ^= 1;
+    contents[5][7] = contents[5][15] = 0x80;
+    contents[6][8] ^= 1;
+    memcpy(&contents[7][800], &contents[0][800 + 2048], 8);
+    memcpy(&contents[7][800 + 2048], &contents[0][800], 8);
+    contents[8][RANGE_BYTES / 2] += 1;
+}
+
+START_TEST(a_checksum_follows_every_byte_and_no_other)
+{
+    static uint8_t contents[RANGES][RANGE_BYTES];
+    static struct image {
+        attnd_range ranges[RANGES + RANGE_LENGTHS];
+        uint64_t sums[RANGES + RANGE_LENGTHS];
+        uint8_t data[RANGES][RANGE_PITCH];
+    } image;
+    struct image *on_gpu = (struct image *)(uintptr_t)workspace->address;
+
+    ranges_fill(contents);
+    for (size_t i = 0; i < RANGES; i++) {
+        const size_t offset = i % 2 * 3;
+
+        memset(image.data[i], (int)i, RANGE_PITCH);
+        memcpy(image.data[i] + offset, contents[i], RANGE_BYTES);
+        image.ranges[i] = (attnd_range){on_gpu->data[i] + offset, RANGE_BYTES};
+    }
+    for (size_t i = 0; i < RANGE_LENGTHS; i++)
+        image.ranges[RANGES + i] = (attnd_range){on_gpu->data[0], 5 * i};
+    ASSERT_OK(rig_write(workspace, &image, sizeof image));
+    ASSERT_OK(attnd_direct_checksum(direct, on_gpu->ranges, ARRAY_SIZE(image.sums), on_gpu->sums, stream,
+                                    &rig.error));
+    ck_assert_int_eq(driver.stream_synchronize(stream), DRIVER_OK);
+    ASSERT_OK(rig_read(workspace, &image, sizeof image));
+    for (size_t i = 1; i < ARRAY_SIZE(image.sums); i++)
+        for (size_t other = 0; other < i; other++)
+            ck_assert_msg((image.sums[i] == image.sums[other]) == (i == 1), "ranges %zu and %zu", other, i);
+
+    ASSERT_OK(attnd_direct_checksum(direct, NULL, 0, NULL, stream, &rig.error));
+    ck_assert_int_eq(attnd_direct_checksum(direct, on_gpu->ranges, 1, NULL, stream, &rig.error),
+                     ATTND_INVALID);
+    ck_assert_str_eq(rig.error.message, "sums: is NULL");
+    ck_assert_int_eq(attnd_direct_checksum(direct, on_gpu->ranges, 1ULL << 32, on_gpu->sums, stream, NULL),
+                     ATTND_INVALID);
+}
+END_TEST
+
 int main(int argc, char **argv)
 {
     if (!rig_choose(argc > 1 ? argv[1] : NULL))
@@ -385,8 +469,10 @@ int main(int argc, char **argv)
     tcase_add_test(tests, ops_run_in_the_order_of_the_stream);
     tcase_add_test(tests, threads_with_no_current_gpu_may_launch_at_once);
     tcase_add_test(tests, the_workspace_is_checked);
+    tcase_add_loop_test(tests, a_split_decode_is_right_whatever_the_workspace_holds, 0, 2);
     tcase_add_test(tests, what_needs_the_daemon_is_refused_by_name);
     tcase_add_test(tests, a_bad_device_is_refused);
+    tcase_add_test(tests, a_checksum_follows_every_byte_and_no_other);
     if (argc > 1) {
         tcase_add_test(tests, a_launch_makes_no_call_that_could_wait);
         tcase_add_test(tests, the_threads_current_gpu_is_left_alone);

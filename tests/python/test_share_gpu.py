@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from ctypes import c_size_t, c_void_p
+from ctypes import c_size_t, c_void_p, memmove
 from unittest import mock
 
 import attnd
@@ -14,6 +14,7 @@ from attnd._page_access import PageAccess, Span
 from attnd._pages import OwnPages
 from attnd._prefix_store import Store
 from attnd._queues import Queue
+from attnd._tensor_digest import TensorDigest
 from sharing import SLIDING, cache_of, computed, counting, generate, left_padded, question, tokens, twins
 from support import Daemon, assert_near, definition
 from test_standin import card  # noqa: F401
@@ -50,7 +51,7 @@ def extents(plan, addresses):
 
 def pose_as_on_card(card, monkeypatch):  # noqa: F811
     """The stand-in checks each access. Pages are in its memory, and other tensors are pinned for a launch."""
-    launch, own_pages = _direct.Plan.launch, OwnPages.__init__
+    launch, checksum, own_pages = _direct.Plan.launch, _direct.checksum, OwnPages.__init__
 
     def launch_and_wait(plan, addresses):
         ranges = [(c_void_p(start), c_size_t(end - start)) for start, end in extents(plan, addresses)]
@@ -60,11 +61,25 @@ def pose_as_on_card(card, monkeypatch):  # noqa: F811
         for start in pinned:
             card.hip.hipHostUnregister(start)
 
+    def checksum_of_copies(ranges, sums):
+        copies, results = (
+            card.empty(ranges.shape, ranges.dtype).copy_(ranges),
+            card.empty(sums.shape, sums.dtype),
+        )
+        for row, (address, size) in zip(copies, ranges.tolist(), strict=True):
+            row[0] = memmove(card.allocate(size), address, size)
+        checksum(copies, results)
+        card.wait()
+        for address in copies[:, 0].tolist():
+            card.hip.hipFree(c_void_p(address))
+        sums.copy_(results)
+
     def own_pages_on_card(*arguments):
         with mock.patch("torch.zeros", lambda size, dtype, device: card.empty((size,), dtype).zero_()):
             own_pages(*arguments)
 
     monkeypatch.setattr(_direct.Plan, "launch", launch_and_wait)
+    monkeypatch.setattr(_direct, "checksum", checksum_of_copies)
     monkeypatch.setattr(OwnPages, "__init__", own_pages_on_card)
     monkeypatch.setattr(Store, "_queue_on_device", lambda store: Queue(store.client, b"hip:0"))
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
@@ -133,6 +148,25 @@ def test_an_8_bit_cache_is_read_as_it_is(make_twins, gathers):
         assert counts[-1] == new
         assert 0 < (got - wanted).norm() < 0.05 * wanted.norm()
     assert not gathers
+
+
+def test_a_change_to_any_byte_of_a_weight_is_seen(make_twins):
+    """Tensors of several ranges, of an odd size at an odd address, transposed, and with gaps."""
+    device, digest = make_twins("llama")[0].device, TensorDigest()
+    large, odd, square, gaps = (
+        torch.ones(size, dtype=torch.int8, device=device) for size in (2**20 + 8, 78, 64, 64)
+    )
+    tensors = [large, odd[1:], square.view(8, 8).T, gaps[::2]]
+    seen = {digest.of(tensors)}
+    for x, index in zip([large] * 3 + tensors, [0, 2**20 - 1, 2**20, -1, -1, (7, 7), -1], strict=True):
+        x.data[index] += 1
+        seen.add(digest.of(tensors))
+    square[1] = 5
+    seen.add(digest.of(tensors))
+    tensors[2].t_()
+    seen.add(digest.of(tensors))
+    assert len(seen) == 10
+    assert digest.of(tensors) == TensorDigest().of([x.clone() for x in tensors])
 
 
 @needs_standin

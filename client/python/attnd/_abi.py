@@ -183,6 +183,7 @@ _DIRECT: dict[str, tuple[Any, ...]] = {
     "attnd_direct_plan": (c_int, c_void_p, POINTER(Op), POINTER(c_uint64), _FAILURE),
     "attnd_direct_map": (c_int, c_void_p, POINTER(Slab), _MADE, _FAILURE),
     "attnd_direct_unmap": (None, c_void_p, c_void_p),
+    "attnd_direct_checksum": (c_int, c_void_p, c_void_p, c_uint64, c_void_p, c_void_p, _FAILURE),
     # Plain addresses are the quickest for ctypes to pass.
     "attnd_direct_launch": (c_int, c_void_p, c_void_p, c_void_p, c_void_p, c_uint64, c_void_p),
 }

@@ -158,3 +158,10 @@ def launch(kind: str, tensors: Tensors, scalars: Scalars, fixed: Described | Non
     plan = thread.plans.get(key) or thread.remember(key, Plan(kind, tensors, scalars, fixed))
     plan.launch(addresses)
     return plan
+
+
+def checksum(ranges: torch.Tensor, sums: torch.Tensor) -> None:
+    """`ranges` is int64 [N, 2], of addresses and sizes in bytes, and `sums` is int64 [N]."""
+    index = ranges.get_device()
+    arguments = ranges.data_ptr(), len(sums), sums.data_ptr(), torch._C._cuda_getCurrentRawStream(index)
+    _abi.call(_abi.direct().attnd_direct_checksum, _open(index), *arguments)

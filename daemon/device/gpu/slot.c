@@ -51,7 +51,7 @@ attnd_status slot_open(struct gpu_slot *slot, struct pool *pool, const int prior
     atomic_init(signal_word(slot), slot->ticket);
     TRY(driver_check(driver, driver->host_address(&slot->mapped, host, 0), "map pinned memory", error));
     TRY(pool_take(pool, SLOT_BYTES, &slot->mirror, error));
-    return pool_take(pool, GPU_COUNTERS * sizeof(uint32_t), &slot->counters, error);
+    return pool_take(pool, GPU_COUNTERS * sizeof(uint64_t), &slot->counters, error);
 }
 
 void slot_close(struct gpu_slot *slot)

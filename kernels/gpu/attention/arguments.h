@@ -24,12 +24,23 @@ struct block_grid {
     uint32_t heads_inverse; /* 2^16 / heads, rounded up */
 };
 
+/* Takes the fastest digit off a number. */
+KERNEL_INLINE uint32_t digit_take(uint32_t *number, uint32_t radix)
+{
+    if (radix == 1)
+        return 0;
+    uint32_t rest = *number / radix, digit = *number - rest * radix;
+    *number = rest;
+    return digit;
+}
+
 struct attention_entry {
     struct job job;
     struct block_grid grid;
     struct mask_table mask_table;
     uint64_t workspace;      /* the partial results of splits, or the backward pass's statistics */
-    uint64_t counters;       /* in a split PASS_DECODE, a zero for each block tile */
+    uint64_t counters;       /* in a split PASS_DECODE, one for each block tile */
+    uint64_t counter_base;   /* what they count from; see struct gpu_stream */
     uint64_t dbias_elements; /* in a split PASS_BIAS, from one split's dbias to the next */
 } __attribute__((aligned(16)));
 
@@ -46,6 +57,9 @@ struct attention_arguments {
 /* A split leaves this for each row of its block tile: `dim_chunk` accumulators, and then four floats that
  * begin with the row's running maximum and total. */
 #define PARTIAL_FLOATS(dim_chunk) ((dim_chunk) + 4)
+
+/* The last block loads this many splits at once, four dims of them in each thread. */
+#define DECODE_MERGE_SPLITS 16
 
 /* What the backward pass works out for each query before it starts. The query's probabilities are
  * exp2((score - max) * log2(e) + shift), which is 2^BWD_P_EXPONENT times too much. */
@@ -101,6 +115,7 @@ struct merge_splits_arguments {
     struct view out;
     struct row_stats stats;
     uint32_t splits;
+    uint32_t lanes_log2; /* of the lanes that share out a row's splits */
 };
 
 /* Those of PASS_BIAS write a dense fp32 dbias each. */
@@ -112,7 +127,9 @@ struct sum_splits_arguments {
 };
 
 #define REDUCE_THREADS 128
-#define MERGE_DIMS 4 /* that a thread takes */
+#define MERGE_DIMS 4        /* that a thread takes */
+#define MERGE_LANE_SPLITS 4 /* that it loads at once */
+#define MERGE_MOST_LANES 32
 
 /* Whether every row of a view starts on a multiple of 16 bytes and has no gaps. */
 KERNEL_INLINE bool view_is_aligned(const struct view *view)

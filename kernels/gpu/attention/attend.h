@@ -72,10 +72,13 @@ KERNEL_INLINE void attend_keys(const struct block *block, SHARED struct attend_m
     if (!steps_remain(&steps))
         return;
     stream_open(&stream, block, &memory->stream, block->block_tile->kv_head, &steps);
-    stream_load_queries(&stream, block, &q);
+    if (!STREAM_FETCHES_QUERIES)
+        stream_load_queries(&stream, block, &q);
     scoring_open(&scoring, block, &steps, true);
     const struct draws draws = draws_of_head(block, &memory->draws, block->block_tile->heads.begin);
     stream_await_first();
+    if (STREAM_FETCHES_QUERIES)
+        stream_load_queries(&stream, block, &q);
 
     const int32_t end = STOPS_EARLY ? MIN(wave_columns_end(block), steps.end) : steps.end;
     for (; steps_column(&stream.steps, 0) < end; stream_advance(&stream)) {

@@ -94,15 +94,6 @@ KERNEL_INLINE struct block block_open(SHARED struct header *header,
     return block;
 }
 
-KERNEL_INLINE uint32_t digit_take(uint32_t *number, uint32_t radix)
-{
-    if (radix == 1)
-        return 0;
-    uint32_t rest = *number / radix, digit = *number - rest * radix;
-    *number = rest;
-    return digit;
-}
-
 KERNEL_INLINE bool job_has_mask_table(const struct job *job)
 {
     return GENERAL && (job->features & FEATURES_MASK_TABLE);

@@ -3,14 +3,13 @@
  * share out the dims.
  *
  * The waves' partial results meet in shared memory and the blocks' in the workspace, where the last block to
- * finish merges them. Both merges go in a fixed order, so which block that is changes no bit. A stream that
- * has no counters cannot tell the last block, and reduce.c merges the blocks' results instead. */
+ * finish merges them. Both merges go in a fixed order, so which block that is changes no bit. If the job
+ * has no counters, reduce.c merges the blocks' results instead. */
 #include "kernels/gpu/attention/attend.h"
 #include "kernels/gpu/attention/result.h"
 
 enum {
-    QUADS = DIM_CHUNK / 4, /* a thread merges four dims of a row at a time */
-    MERGE_GROUP = 16,      /* splits whose loads are in flight together */
+    QUADS = DIM_CHUNK / 4 /* a thread merges four dims of a row at a time */
 };
 
 struct partial_row {
@@ -102,37 +101,46 @@ KERNEL_INLINE struct partial splits_merge(const struct block *block, uint32_t ro
 {
     const GLOBAL struct partial_row *splits = splits_of(block, row);
     uint32_t count = block->entry->grid.splits;
-    struct partial parts[1 + MERGE_GROUP] = {{.running_max = LOWEST}};
+    struct partial parts[1 + DECODE_MERGE_SPLITS] = {{.running_max = LOWEST}};
 
-    NO_UNROLL for (uint32_t first = 0; first < count; first += MERGE_GROUP)
+    NO_UNROLL for (uint32_t first = 0; first < count; first += DECODE_MERGE_SPLITS)
     {
-        FOR_EACH (i, MERGE_GROUP) {
+        FOR_EACH (i, DECODE_MERGE_SPLITS) {
             const GLOBAL struct partial_row *part = &splits[MIN(first + i, count - 1)];
             f32x2 softmax = part->softmax;
 
             parts[1 + i] =
                 (struct partial){part->acc[quad], first + i < count ? softmax.x : -INFINITE, softmax.y};
         }
-        parts[0] = partials_merge(parts, 1 + MERGE_GROUP);
+        parts[0] = partials_merge(parts, 1 + DECODE_MERGE_SPLITS);
     }
     return parts[0];
 }
 
-/* Whether every other split of the block tile has left its result. Every block comes here whatever the index
- * tables say, or the counter would not return to zero. */
-KERNEL_INLINE bool split_is_last(const struct block *block, SHARED struct memory *memory)
+KERNEL_INLINE GLOBAL uint64_t *counter_of(const struct block *block)
 {
-    GLOBAL uint32_t *counter =
-        (GLOBAL uint32_t *)(uintptr_t)block->entry->counters + block->block_tile->number;
-    uint32_t splits = block->entry->grid.splits;
+    return (GLOBAL uint64_t *)(uintptr_t)block->entry->counters + block->block_tile->number;
+}
 
+/* Whether every other split of the block tile has left its result. Every block comes here whatever the index
+ * tables say, or the counter would not return to zero.
+ *
+ * Thread 0 has `seen` the counter earlier. A value that is no count is what the memory held before the
+ * launch, and whichever block comes first replaces it. */
+KERNEL_INLINE bool split_is_last(const struct block *block, SHARED struct memory *memory, uint64_t seen)
+{
+    const uint32_t splits = block->entry->grid.splits;
+    const uint64_t base = block->entry->counter_base;
+
+    if (thread_index() == 0 && seen - base >= splits)
+        grid_replace(counter_of(block), seen, base);
     grid_release();
     block_barrier();
     if (thread_index() == 0) {
         grid_fence();
-        uint32_t arrived = grid_count(counter) + 1;
+        uint32_t arrived = (uint32_t)(grid_count(counter_of(block)) - base) + 1;
         if (arrived == splits) {
-            *counter = 0;
+            *counter_of(block) = 0;
             grid_fence();
         }
         memory->arrived = arrived;
@@ -170,12 +178,14 @@ KERNEL void attention(struct attention_arguments arguments)
 
     block_tile_open(&block);
     attend_keys(&block, &memory->attend, &softmax, &acc);
+
+    const bool split = uniform(block.entry->counters != 0);
+    const uint64_t seen = split && thread_index() == 0 ? grid_read(counter_of(&block)) : 0;
     shared_barrier();
     wave_publish(&block, memory, &softmax, &acc);
     shared_barrier();
 
     uint32_t quads = block_tile_rows(&block) * QUADS;
-    bool split = uniform(block.entry->counters != 0);
     if (split) {
         for (uint32_t i = thread_index(); i < quads; i += THREADS) {
             GLOBAL struct partial_row *own = splits_of(&block, i / QUADS) + block.block_tile->split;
@@ -185,7 +195,7 @@ KERNEL void attention(struct attention_arguments arguments)
             if (i % QUADS == 0)
                 own->softmax = (f32x2){part.running_max, part.total};
         }
-        if (!split_is_last(&block, memory))
+        if (!split_is_last(&block, memory, seen))
             return;
     }
     for (uint32_t i = thread_index(); i < quads; i += THREADS)

@@ -1,4 +1,4 @@
-/* The kernels that follow a split forward pass and a split pass for dbias. Each goes through the splits in
+/* The kernels that follow a split forward pass and a split pass for dbias. Each adds the splits in a fixed
  * order, so its result is the same on every run. */
 #include "kernels/gpu/attention/arguments.h"
 #include "kernels/gpu/target.h"
@@ -8,74 +8,123 @@
 #define LN2 0.69314718055994530942F
 #define LOADS_IN_FLIGHT 16
 
+/* MERGE_DIMS dims of one row of out. */
+struct merge_place {
+    int32_t sequence, head, row, dim;
+    bool real;
+};
+
+/* Over some of the splits: the denominator, and the sum of their results by their parts of it. */
+struct merged {
+    float max, sum;
+    f32x4 acc;
+};
+
 KERNEL_INLINE float weight_below(float max, float part)
 {
     return part == -INFINITE ? 0 : fast_exp2((part - max) * LOG2E);
 }
 
+KERNEL_INLINE struct merge_place merge_place_of(const struct job *job, uint32_t number)
+{
+    const int32_t dim = (int32_t)digit_take(&number, DIV_UP((uint32_t)job->dim_v, MERGE_DIMS)) * MERGE_DIMS;
+    const int32_t query = (int32_t)digit_take(&number, (uint32_t)job->seq_q);
+    const int32_t head = (int32_t)digit_take(&number, (uint32_t)job->heads);
+    const int32_t sequence = MIN((int32_t)number, job->count - 1);
+    const struct range rows = span_query_rows(job, sequence);
+
+    return (struct merge_place){sequence, head, rows.begin + query, dim,
+                                sequence == (int32_t)number && rows.begin + query < rows.end};
+}
+
+/* A lane's share of the splits. */
+KERNEL_INLINE struct merged lane_merge(const struct merge_splits_arguments *arguments, struct merge_place at,
+                                       uint32_t share)
+{
+    const GLOBAL float *maxima = VIEW_AT(const float, &arguments->stats.max, at.sequence, at.head, at.row, 0);
+    const GLOBAL float *sums = VIEW_AT(const float, &arguments->stats.sum, at.sequence, at.head, at.row, 0);
+    const GLOBAL float *outs = VIEW_AT(const float, &arguments->out, at.sequence, at.head, at.row, at.dim);
+    const uint32_t stats_stride = (uint32_t)(arguments->job.heads * arguments->stats.max.head);
+    const uint32_t out_stride = (uint32_t)(arguments->job.heads * arguments->out.head);
+    struct merged merged = {.max = -INFINITE};
+
+    NO_UNROLL for (uint32_t first = share * MERGE_LANE_SPLITS; first < arguments->splits;
+                   first += MERGE_LANE_SPLITS << arguments->lanes_log2)
+    {
+        const float before = merged.max;
+        struct merged parts[MERGE_LANE_SPLITS];
+
+        UNROLL for (uint32_t i = 0; i < MERGE_LANE_SPLITS; i++)
+        {
+            const uint64_t split = MIN(first + i, arguments->splits - 1);
+
+            parts[i] = (struct merged){maxima[split * stats_stride], sums[split * stats_stride],
+                                       *(const GLOBAL f32x4 *)(outs + split * out_stride)};
+            merged.max = __builtin_fmaxf(merged.max, parts[i].max);
+        }
+        merged.sum *= weight_below(merged.max, before);
+        merged.acc *= weight_below(merged.max, before);
+        UNROLL for (uint32_t i = 0; i < MERGE_LANE_SPLITS; i++)
+        {
+            const float weight = weight_below(merged.max, parts[i].max) * parts[i].sum *
+                                 (first + i < arguments->splits ? 1.0F : 0.0F);
+
+            merged.sum += weight;
+            merged.acc += weight * parts[i].acc;
+        }
+    }
+    return merged;
+}
+
+KERNEL_INLINE struct merged merged_with(struct merged a, struct merged b)
+{
+    const float max = __builtin_fmaxf(a.max, b.max);
+    const float of_a = weight_below(max, a.max), of_b = weight_below(max, b.max);
+
+    return (struct merged){max, a.sum * of_a + b.sum * of_b, a.acc * of_a + b.acc * of_b};
+}
+
+KERNEL_INLINE struct merged merged_of_lane(struct merged own, uint32_t lane)
+{
+    struct merged other = {wave_read_float(own.max, lane), wave_read_float(own.sum, lane), 0};
+
+    UNROLL for (int i = 0; i < MERGE_DIMS; i++) other.acc[i] = wave_read_float(own.acc[i], lane);
+    return other;
+}
+
+KERNEL_INLINE void merged_store(const struct job *job, struct merge_place at, struct merged whole)
+{
+    const int64_t first = view_index(&job->out, at.sequence, at.head, at.row, at.dim);
+    const f32x4 out = whole.acc * (whole.sum != 0 ? fast_reciprocal(whole.sum) : 0);
+
+    UNROLL for (int32_t i = 0; i < MERGE_DIMS; i++) if (at.dim + i < job->dim_v)
+        view_store(&job->out, first + i * job->out.column, out[i]);
+    if (at.dim == 0 && view_is_present(&job->lse))
+        *VIEW_AT(float, &job->lse, at.sequence, at.head, at.row, 0) = whole.max + fast_log2(whole.sum) * LN2;
+    if (at.dim == 0 && view_is_present(&job->stats.max)) {
+        *VIEW_AT(float, &job->stats.max, at.sequence, at.head, at.row, 0) = whole.max;
+        *VIEW_AT(float, &job->stats.sum, at.sequence, at.head, at.row, 0) = whole.sum;
+    }
+}
+
+/* A decode step has few rows, so its merge takes as long as one thread's instructions do. Neighbouring lanes
+ * therefore share out a place's splits. */
 KERNEL void merge_splits(struct merge_splits_arguments arguments)
 {
     const struct job *job = &arguments.job;
-    const uint32_t row_threads = DIV_UP((uint32_t)job->dim_v, MERGE_DIMS),
-                   number = block_index() * REDUCE_THREADS + thread_index();
-    const uint32_t line = number / row_threads / (uint32_t)job->seq_q;
-    const int32_t dim = (int32_t)(number % row_threads) * MERGE_DIMS,
-                  query = (int32_t)(number / row_threads % (uint32_t)job->seq_q);
-    const int32_t sequence = (int32_t)(line / (uint32_t)job->heads),
-                  head = (int32_t)(line % (uint32_t)job->heads);
+    const uint32_t number = block_index() * REDUCE_THREADS + thread_index();
+    const uint32_t lanes = 1U << arguments.lanes_log2, share = number & (lanes - 1);
+    const struct merge_place at = merge_place_of(job, number >> arguments.lanes_log2);
+    struct merged whole = at.real ? lane_merge(&arguments, at, share) : (struct merged){.max = -INFINITE};
 
-    if (sequence >= job->count)
+    NO_UNROLL for (uint32_t distance = 1; distance < lanes; distance *= 2) whole =
+        merged_with(whole, merged_of_lane(whole, lane_index() ^ distance));
+    if (!at.real || share != 0)
         return;
-    const struct span span = span_of(job, sequence);
-    if (query >= span.queries)
-        return;
-
-    const int32_t row = span.q_first + query;
-    const float sink =
-        view_is_present(&job->sinks) ? *VIEW_AT(const float, &job->sinks, sequence, head, 0, 0) : -INFINITE;
-    const GLOBAL float *maxima = VIEW_AT(const float, &arguments.stats.max, sequence, head, row, 0);
-    const GLOBAL float *sums = VIEW_AT(const float, &arguments.stats.sum, sequence, head, row, 0);
-    const GLOBAL float *outs = VIEW_AT(const float, &arguments.out, sequence, head, row, dim);
-    const uint32_t stats_stride = (uint32_t)(job->heads * arguments.stats.max.head);
-    const uint64_t out_stride = (uint64_t)(job->heads * arguments.out.head);
-    float max = sink, sum = weight_below(sink, sink);
-    f32x4 acc = 0;
-
-    NO_UNROLL for (uint32_t first = 0; first < arguments.splits; first += LOADS_IN_FLIGHT)
-    {
-        float part_max[LOADS_IN_FLIGHT], part_sum[LOADS_IN_FLIGHT], before = max;
-        f32x4 part_out[LOADS_IN_FLIGHT];
-
-        UNROLL for (uint32_t i = 0; i < LOADS_IN_FLIGHT; i++)
-        {
-            uint32_t split = MIN(first + i, arguments.splits - 1);
-
-            part_max[i] = maxima[(uint64_t)split * stats_stride];
-            part_sum[i] = sums[(uint64_t)split * stats_stride];
-            part_out[i] = *(const GLOBAL f32x4 *)(outs + split * out_stride);
-            max = __builtin_fmaxf(max, part_max[i]);
-        }
-        sum *= weight_below(max, before);
-        acc *= weight_below(max, before);
-        UNROLL for (uint32_t i = 0; i < LOADS_IN_FLIGHT; i++)
-        {
-            float weight =
-                weight_below(max, part_max[i]) * part_sum[i] * (first + i < arguments.splits ? 1.0F : 0.0F);
-
-            sum += weight;
-            acc += weight * part_out[i];
-        }
-    }
-    acc *= sum != 0 ? fast_reciprocal(sum) : 0;
-
-    UNROLL for (int32_t i = 0; i < MERGE_DIMS; i++) if (dim + i < job->dim_v)
-        view_store(&job->out, view_index(&job->out, sequence, head, row, dim + i), acc[i]);
-    if (dim == 0 && view_is_present(&job->lse))
-        *VIEW_AT(float, &job->lse, sequence, head, row, 0) = max + fast_log2(sum) * LN2;
-    if (dim == 0 && view_is_present(&job->stats.max)) {
-        *VIEW_AT(float, &job->stats.max, sequence, head, row, 0) = max;
-        *VIEW_AT(float, &job->stats.sum, sequence, head, row, 0) = sum;
-    }
+    if (view_is_present(&job->sinks))
+        whole = merged_with(
+            whole, (struct merged){*VIEW_AT(const float, &job->sinks, at.sequence, at.head, 0, 0), 1, 0});
+    merged_store(job, at, whole);
 }
 
 KERNEL void sum_splits(struct sum_splits_arguments arguments)

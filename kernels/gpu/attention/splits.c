@@ -12,6 +12,9 @@ enum {
     SPLIT_MAX_BLOCK_TILES = GPU_COUNTERS / ATTENTION_BATCH
 };
 
+/* With more rounds of loads than this, a launch of its own merges the splits sooner. */
+#define MERGE_MOST_ROUNDS 2
+
 /* A processor runs this many of the forward pass's waves at once. A split of it costs as much as this many
  * more keys, in its start, its partial result and the merge. */
 #define PROCESSOR_WAVES 8
@@ -85,21 +88,42 @@ void splits_choose(const struct gpu_target *target, const struct job *job, struc
                                        : forward_splits(target, job, launch_grid));
 }
 
-/* Whether the last block to finish merges the splits. Zeroing counters for that would take as long as a
- * launch that merges them. */
-static bool merges_itself(const struct gpu_stream *stream, const struct launch_grid *launch_grid)
+static uint32_t decode_dims(const struct variant *variant)
 {
-    return launch_grid->variant.pass == PASS_DECODE && stream->counters;
+    return variant->shape.dim_chunk ? variant->shape.dim_chunk : class_limits[variant->dim_class].dim_v;
 }
 
+/* How many times the last block of a decode would wait for loads, if it merged the splits. */
+static uint32_t decode_merge_rounds(const struct launch_grid *launch_grid)
+{
+    const struct block_grid *grid = &launch_grid->grid;
+    const uint32_t quads = grid->indexes * grid->heads * decode_dims(&launch_grid->variant) / 4;
+
+    return DIV_UP(quads, launch_grid->variant.threads) * DIV_UP(grid->splits, DECODE_MERGE_SPLITS);
+}
+
+/* Whether the last block to finish merges the splits. The daemon's jobs share launches, so there it always
+ * does. */
+static bool merges_itself(const struct gpu_stream *stream, const struct launch_grid *launch_grid)
+{
+    return launch_grid->variant.pass == PASS_DECODE &&
+           (stream->counters ||
+            (stream->counter_base && decode_merge_rounds(launch_grid) <= MERGE_MOST_ROUNDS));
+}
+
+/* The workspace then holds their partial results, and after those any counters. */
 static uint64_t decode_partial_bytes(const struct launch_grid *launch_grid)
 {
-    const struct variant *variant = &launch_grid->variant;
     const uint64_t rows = (uint64_t)launch_grid->blocks * launch_grid->grid.indexes * launch_grid->grid.heads;
-    const uint32_t dims =
-        variant->shape.dim_chunk ? variant->shape.dim_chunk : class_limits[variant->dim_class].dim_v;
 
-    return rows * PARTIAL_FLOATS(dims) * sizeof(float);
+    return rows * PARTIAL_FLOATS(decode_dims(&launch_grid->variant)) * sizeof(float);
+}
+
+static uint64_t decode_workspace_bytes(const struct launch_grid *launch_grid)
+{
+    const uint64_t block_tiles = (uint64_t)launch_grid->blocks / launch_grid->grid.splits;
+
+    return decode_partial_bytes(launch_grid) + block_tiles * sizeof(uint64_t);
 }
 
 /* Otherwise the workspace holds out, the maxima and the sums of each split. */
@@ -119,6 +143,15 @@ static uint32_t part_dims(const struct job *job)
     return (uint32_t)ROUND_UP(job->dim_v, 8);
 }
 
+static uint32_t merge_lanes_log2(uint32_t splits)
+{
+    uint32_t lanes = 1;
+
+    while (lanes * MERGE_LANE_SPLITS < splits && lanes < MERGE_MOST_LANES)
+        lanes *= 2;
+    return (uint32_t)__builtin_ctz(lanes);
+}
+
 static struct merge_splits_arguments parts_of(const struct job *job, uint32_t splits, uint64_t workspace)
 {
     const uint64_t max = workspace + part_bytes(job, splits, part_dims(job)),
@@ -130,6 +163,7 @@ static struct merge_splits_arguments parts_of(const struct job *job, uint32_t sp
         .stats = {dense_view(max, TYPE_FP32, part_shape(job, splits, 1)),
                   dense_view(sum, TYPE_FP32, part_shape(job, splits, 1))},
         .splits = splits,
+        .lanes_log2 = merge_lanes_log2(splits),
     };
 }
 
@@ -139,7 +173,7 @@ uint64_t splits_workspace_bytes(const struct job *job, const struct launch_grid 
         return 0;
 
     const uint64_t bytes = part_bytes(job, launch_grid->grid.splits, part_dims(job) + 2);
-    return launch_grid->variant.pass == PASS_DECODE ? MAX(bytes, decode_partial_bytes(launch_grid)) : bytes;
+    return launch_grid->variant.pass == PASS_DECODE ? MAX(bytes, decode_workspace_bytes(launch_grid)) : bytes;
 }
 
 void splits_prepare(struct gpu_stream *stream, const struct launch_grid *launch_grid, uint64_t workspace,
@@ -149,7 +183,10 @@ void splits_prepare(struct gpu_stream *stream, const struct launch_grid *launch_
         return;
     if (merges_itself(stream, launch_grid)) {
         entry->workspace = workspace;
-        entry->counters = stream->counters + (uint64_t)place * SPLIT_MAX_BLOCK_TILES * sizeof(uint32_t);
+        entry->counters = stream->counters
+                              ? stream->counters + (uint64_t)place * SPLIT_MAX_BLOCK_TILES * sizeof(uint64_t)
+                              : workspace + decode_partial_bytes(launch_grid);
+        entry->counter_base = stream->counter_base;
         return;
     }
 
@@ -166,7 +203,6 @@ void splits_finish(struct gpu_stream *stream, const struct job *job, const struc
         return;
 
     const struct merge_splits_arguments parts = parts_of(job, launch_grid->grid.splits, workspace);
-    reduce_launch(stream, "merge_splits",
-                  (uint64_t)job->count * (uint64_t)(job->heads * job->seq_q * DIV_UP(job->dim_v, MERGE_DIMS)),
-                  &parts, sizeof parts);
+    const int64_t places = (int64_t)job->count * job->heads * job->seq_q * DIV_UP(job->dim_v, MERGE_DIMS);
+    reduce_launch(stream, "merge_splits", (uint64_t)places << parts.lanes_log2, &parts, sizeof parts);
 }

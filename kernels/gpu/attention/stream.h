@@ -27,6 +27,9 @@
 #define STREAM_IS_ASYNC 0
 #endif
 
+/* Then stream_load_queries() reads them from shared memory, and comes after stream_await_first(). */
+#define STREAM_FETCHES_QUERIES (STREAM_IS_ASYNC && !QUANTIZED && PASS == PASS_DECODE && LDS_DEPTHS == 0)
+
 #if FALLBACK
 #include "kernels/gpu/attention/stream_fallback.h"
 #elif STREAM_IS_ASYNC && QUANTIZED

@@ -117,6 +117,39 @@ KERNEL_INLINE void stream_fetch(struct stream *stream, const struct block *block
     }
 }
 
+/* The one that is the last to be filled. */
+KERNEL_INLINE SHARED char *queries_lds_tile(const struct stream *stream)
+{
+    return stream->memory->lds_tile[1][RING - 1];
+}
+
+/* In decode every wave of every split holds the same rows, which may lie across the bus, so the block reads
+ * them once. V's side does, which starts with one step less to fetch. */
+KERNEL_INLINE void stream_fetch_queries(const struct stream *stream, const struct block *block)
+{
+    enum {
+        ROW_THREADS = SIDE_THREADS / TILE
+    };
+    const struct view *q = &block->job->q;
+    const uint32_t number = thread_index() % SIDE_THREADS / ROW_THREADS;
+    const struct row row = block_tile_row(block, number);
+    const uint64_t address = row_address(block, q, row);
+    const uint32_t chunks = row.real ? (uint32_t)block->job->dim / CHUNK : 0;
+
+    NO_UNROLL for (uint32_t chunk = thread_index() % ROW_THREADS; chunk < ROW_CHUNKS; chunk += ROW_THREADS)
+    {
+        SHARED char *to = queries_lds_tile(stream) + b_tile_offset(number, chunk);
+
+        if (chunk >= chunks)
+            *(SHARED u32x4 *)to = 0;
+        else if (UNLIKELY(q->type == TYPE_FP32))
+            *(SHARED u32x4 *)to = resident_chunk(address, true, (int32_t)chunk * CHUNK).chunk[0];
+        else
+            copy_chunk_async(to, (const GLOBAL char *)address + chunk * CHUNK_BYTES);
+    }
+    copies_end_group();
+}
+
 KERNEL_INLINE void stream_open(struct stream *stream, const struct block *block,
                                SHARED struct stream_memory *memory, int32_t head, const struct steps *steps)
 {
@@ -128,47 +161,30 @@ KERNEL_INLINE void stream_open(struct stream *stream, const struct block *block,
     stream->looked_up = stream->fetched - LOOKUP_STEPS * STEP;
     if (KEYS_RESIDENT)
         shared_barrier();
+    if (STREAM_FETCHES_QUERIES && own_side(block) == 1)
+        stream_fetch_queries(stream, block);
     NO_UNROLL for (uint32_t slot = 0; slot < stream_lead(block); slot++)
         stream_fetch(stream, block, slot, slot);
-}
-
-/* In decode every wave of every split holds the same rows, which may lie across the bus. So the block reads
- * them once, in whole lines, into the LDS tile that is the last to be filled. */
-KERNEL_INLINE void stream_load_shared(const struct stream *stream, const struct block *block,
-                                      struct resident *resident)
-{
-    const struct view *q = &block->job->q;
-    SHARED char *lds_tile = stream->memory->lds_tile[1][RING - 1];
-
-    NO_UNROLL for (uint32_t i = thread_index(); i < TILE * ROW_CHUNKS; i += THREADS)
-    {
-        struct row row = block_tile_row(block, i / ROW_CHUNKS);
-        int32_t dim = (int32_t)(i % ROW_CHUNKS) * CHUNK;
-
-        *(SHARED u32x4 *)(lds_tile + b_tile_offset(i / ROW_CHUNKS, i % ROW_CHUNKS)) =
-            row.real && dim < block->job->dim
-                ? resident_chunk(row_address(block, q, row), q->type == TYPE_FP32, dim).chunk[0]
-                : 0;
-    }
-    shared_barrier();
-    FOR_EACH (depth, DEPTHS - LDS_DEPTHS) {
-        struct frag_a *frag_a = &resident->depth[depth].frag[0][0];
-
-        FOR_EACH (i, FRAG_CHUNKS)
-            frag_a->chunk[i] = *(
-                const SHARED u32x4 *)(lds_tile + b_tile_offset(lane_row(frag_a_row(i)),
-                                                               depth * TILE_DEPTH / CHUNK + frag_a_chunk(i)));
-        frag_a_arrange(frag_a->chunk);
-    }
 }
 
 KERNEL_INLINE void stream_load_queries(const struct stream *stream, const struct block *block,
                                        struct resident *resident)
 {
-    if (PASS == PASS_DECODE && LDS_DEPTHS == 0)
-        stream_load_shared(stream, block, resident);
-    else
+    if (!STREAM_FETCHES_QUERIES) {
         resident_load(resident, block, &block->job->q, (int32_t)block->job->dim);
+        return;
+    }
+    FOR_EACH (depth, DEPTHS - LDS_DEPTHS) {
+        struct frag_a *frag_a = &resident->depth[depth].frag[0][0];
+
+        FOR_EACH (i, FRAG_CHUNKS) {
+            const uint32_t chunk = depth * TILE_DEPTH / CHUNK + frag_a_chunk(i);
+
+            frag_a->chunk[i] = *(const SHARED u32x4 *)(queries_lds_tile(stream) +
+                                                       b_tile_offset(lane_row(frag_a_row(i)), chunk));
+        }
+        frag_a_arrange(frag_a->chunk);
+    }
 }
 
 KERNEL_INLINE void stream_await_first(void)

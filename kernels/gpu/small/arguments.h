@@ -52,6 +52,14 @@ struct job_arguments {
     struct job job;
 };
 
+/* A block takes one range. */
+struct checksum_arguments {
+    uint64_t ranges; /* each an address and a size in bytes */
+    uint64_t sums;
+};
+
+#define CHECKSUM_SHARED_BYTES (SMALL_THREADS * sizeof(uint64_t))
+
 #define APPEND_MAX_JOBS 32
 
 struct append_batch_arguments {

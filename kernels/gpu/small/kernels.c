@@ -1,5 +1,5 @@
-/* The kernels that only move memory: copy, zero, append, merge, the dropout mask and poison. They are one
- * module, since together they are smaller than one attention kernel. */
+/* The kernels that only move memory: copy, zero, checksum, append, merge, the dropout mask and poison. They
+ * are one module, since together they are smaller than one attention kernel. */
 #include "kernels/gpu/small/arguments.h"
 #include "kernels/gpu/target.h"
 
@@ -58,6 +58,48 @@ KERNEL void small_zero(struct copy_arguments arguments)
         for (uint32_t byte = 0; byte < arguments.copy.unit; byte++)
             AT(uint8_t, address + byte) = 0;
     }
+}
+
+/* SplitMix64's output for the word's place, moved by the word. No two words give one result in one place. */
+KERNEL_INLINE uint64_t word_hash(uint64_t word, uint64_t place)
+{
+    uint64_t x = word + (place + 1) * 0x9E3779B97F4A7C15;
+
+    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9;
+    x = (x ^ x >> 27) * 0x94D049BB133111EB;
+    return x ^ x >> 31;
+}
+
+/* Of up to 8 bytes at any address. */
+KERNEL_INLINE uint64_t word_of_bytes(uint64_t address, uint64_t end)
+{
+    uint64_t word = 0;
+
+    for (uint32_t i = 0; i < sizeof word && address + i < end; i++)
+        word |= (uint64_t)AT(const uint8_t, address + i) << 8 * i;
+    return word;
+}
+
+KERNEL void small_checksum(struct checksum_arguments arguments)
+{
+    const GLOBAL uint64_t *range = &AT(const uint64_t, arguments.ranges) + 2 * (uint64_t)block_index();
+    const uint64_t address = range[0], bytes = range[1], aligned = address % 8 == 0 ? bytes / 8 : 0;
+    SHARED uint64_t *sums = (SHARED uint64_t *)gpu_shared;
+    uint64_t sum = 0, place = thread_index();
+
+    _Pragma("unroll 4") for (; place < aligned; place += SMALL_THREADS) sum +=
+        word_hash(AT(const uint64_t, address + 8 * place), place);
+    for (; 8 * place < bytes; place += SMALL_THREADS)
+        sum += word_hash(word_of_bytes(address + 8 * place, address + bytes), place);
+    for (uint32_t half = SMALL_THREADS / 2; half > 0; half /= 2) {
+        if (thread_index() >= half && thread_index() < 2 * half)
+            sums[thread_index()] = sum;
+        shared_barrier();
+        if (thread_index() < half)
+            sum += sums[thread_index() + half];
+    }
+    if (thread_index() == 0)
+        (&AT(uint64_t, arguments.sums))[block_index()] = sum;
 }
 
 /* An item is a part. */

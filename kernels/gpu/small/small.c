@@ -84,6 +84,14 @@ void gpu_transfer_enqueue(struct gpu_stream *stream, const struct copy *copy, ui
     launch_copy(stream, "small_copy", copy, grid_over(first, end, SMALL_THREADS, TRANSFER_BLOCKS));
 }
 
+void gpu_checksum_enqueue(struct gpu_stream *stream, uint64_t ranges, uint32_t count, uint64_t sums)
+{
+    const struct checksum_arguments arguments = {ranges, sums};
+
+    stream->launch(stream, &(struct gpu_launch){"small", "small_checksum", count, SMALL_THREADS,
+                                                CHECKSUM_SHARED_BYTES, &arguments, sizeof arguments});
+}
+
 static bool copy_plan(const struct gpu_target *target, const struct job *job, struct gpu_plan *plan)
 {
     return job->kind == JOB_COPY &&

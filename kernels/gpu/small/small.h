@@ -19,3 +19,7 @@ void gpu_finish_enqueue(const struct gpu_target *target, struct gpu_stream *stre
 /* Copies the items from `first` up to `end`, one side of which is across the bus. It takes few blocks, so
  * that other kernels can run beside it. */
 void gpu_transfer_enqueue(struct gpu_stream *stream, const struct copy *copy, uint64_t first, uint64_t end);
+
+/* As attnd_direct_checksum(). */
+#define GPU_CHECKSUM_MOST_RANGES (UINT32_MAX / SMALL_THREADS)
+void gpu_checksum_enqueue(struct gpu_stream *stream, uint64_t ranges, uint32_t count, uint64_t sums);

@@ -82,9 +82,19 @@ KERNEL_INLINE void grid_fence(void)
 #endif
 }
 
-KERNEL_INLINE uint32_t grid_count(GLOBAL uint32_t *counter)
+KERNEL_INLINE uint64_t grid_read(const GLOBAL uint64_t *counter)
+{
+    return __atomic_load_n(counter, __ATOMIC_RELAXED);
+}
+
+KERNEL_INLINE uint64_t grid_count(GLOBAL uint64_t *counter)
 {
     return __atomic_fetch_add(counter, 1, __ATOMIC_RELAXED);
+}
+
+KERNEL_INLINE void grid_replace(GLOBAL uint64_t *counter, uint64_t old, uint64_t value)
+{
+    __atomic_compare_exchange_n(counter, &old, value, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
 }
 
 KERNEL_INLINE uint64_t wave_ballot(bool condition)

@@ -69,12 +69,28 @@ KERNEL_INLINE void grid_fence(void)
     __asm__ volatile("fence.acq_rel.gpu;" ::: "memory");
 }
 
-KERNEL_INLINE uint32_t grid_count(GLOBAL uint32_t *counter)
+KERNEL_INLINE uint64_t grid_read(const GLOBAL uint64_t *counter)
 {
-    uint32_t old;
+    uint64_t value;
 
-    __asm__ volatile("atom.relaxed.gpu.global.add.u32 %0, [%1], 1;" : "=r"(old) : "l"(counter) : "memory");
+    __asm__ volatile("ld.relaxed.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(counter) : "memory");
+    return value;
+}
+
+KERNEL_INLINE uint64_t grid_count(GLOBAL uint64_t *counter)
+{
+    uint64_t old;
+
+    __asm__ volatile("atom.relaxed.gpu.global.add.u64 %0, [%1], 1;" : "=l"(old) : "l"(counter) : "memory");
     return old;
+}
+
+KERNEL_INLINE void grid_replace(GLOBAL uint64_t *counter, uint64_t old, uint64_t value)
+{
+    __asm__ volatile("atom.relaxed.gpu.global.cas.b64 %0, [%1], %0, %2;"
+                     : "+l"(old)
+                     : "l"(counter), "l"(value)
+                     : "memory");
 }
 
 KERNEL_INLINE uint64_t wave_ballot(bool condition)
