@@ -116,6 +116,8 @@ static attnd_status load_kernel(struct card *card, const struct gpu_launch *laun
     if (!kernel)
         return error_no_memory(error);
     memcpy(kernel->name, launch->kernel, name_bytes);
+    if (launch->companion)
+        TRY(find_module(card, launch->companion, &kernel->module, error));
     TRY(find_module(card, launch->module, &kernel->module, error));
     TRY(driver_check(&card->driver,
                      card->driver.module_function(&kernel->function, kernel->module->handle, kernel->name),

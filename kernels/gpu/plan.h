@@ -32,6 +32,7 @@ struct gpu_launch {
     uint32_t shared_bytes; /* dynamic */
     const void *arguments;
     size_t argument_bytes; /* at most 4096 */
+    const char *companion; /* a module to load when this one is loaded, or NULL */
 };
 
 /* A tiled view of 16-bit or fp32 elements for Hopper's copy engine, innermost axis first. */

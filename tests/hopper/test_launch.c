@@ -121,6 +121,8 @@ static void count_work_tiles(const struct gpu_launch *launch)
     }
     struct coverage *pass = &recorder.passes[recorder.pass_count - 1];
     ck_assert_str_eq(pass->module, launch->module);
+    ck_assert_ptr_nonnull(gpu_module_find("sm_90a", launch->companion));
+    ck_assert(!strstr(launch->companion, "short") && !strstr(launch->companion, "few_keys"));
     ck_assert(launch->blocks >= 1 && launch->blocks <= MIN(arguments->work_count, h100.processors));
     ck_assert(arguments->counter != WORKSPACE || recorder.counter_is_zero);
     for (uint32_t i = arguments->first_work; i < arguments->first_work + arguments->work_count; i++) {

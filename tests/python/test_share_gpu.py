@@ -9,7 +9,7 @@ import attnd
 import numpy as np
 import pytest
 import torch
-from attnd import _abi, _direct, _prefix_store
+from attnd import _abi, _direct, _paged_cache, _prefix_store
 from attnd._page_access import PageAccess, Span
 from attnd._pages import OwnPages
 from attnd._prefix_store import Store
@@ -139,15 +139,19 @@ def test_other_layers_get_their_keys_gathered(make_twins, gathers, kind, setting
     assert gathers
 
 
-def test_an_8_bit_cache_is_read_as_it_is(make_twins, gathers):
+@pytest.mark.parametrize("is_long", [False, True])
+def test_an_8_bit_cache_is_read_as_it_is_but_for_long_prompts(make_twins, gathers, monkeypatch, is_long):
+    if is_long:
+        monkeypatch.setattr(_paged_cache, "_LEAST_TO_DEQUANTIZE", 71)
     model, eager = make_twins("llama", dtype="int8")
     wanted = generate(eager, question(0, 64), max_new_tokens=1).logits[0]
     for new in (71, 7):
+        gathers.clear()
         with counting() as counts:
             got = generate(model, question(0, 64), max_new_tokens=1).logits[0]
         assert counts[-1] == new
         assert 0 < (got - wanted).norm() < 0.05 * wanted.norm()
-    assert not gathers
+        assert bool(gathers) == (is_long and new == 71)
 
 
 def test_a_change_to_any_byte_of_a_weight_is_seen(make_twins):

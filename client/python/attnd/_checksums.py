@@ -1,4 +1,4 @@
-"""Checksums of tensors, taken on their own devices. They show a write through `.data`, which leaves no mark."""
+"""Checksums of tensors, taken on their own devices. They show even a write through `.data`."""
 
 from __future__ import annotations
 

@@ -98,7 +98,7 @@ def left_padding(mask: Any, rows: int, columns: int) -> Numbers:
         return np.zeros(rows, np.int64)
     if not isinstance(mask, Tensor) or mask.shape != (rows, columns):
         raise UnsharableError("its attention_mask is not one number for each token")
-    numbers = mask.cpu().double().numpy()
+    numbers = (mask.double() if mask.is_floating_point() else mask).cpu().numpy()
     padding: Numbers = (numbers == 0).sum(1, dtype=np.int64)
     if (padding == columns).any() or (numbers != (np.arange(columns) >= padding[:, None])).any():
         raise UnsharableError("its attention_mask hides more than padding on the left")

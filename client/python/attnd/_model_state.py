@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import inspect
+import marshal
 import site
 import sys
 import sysconfig
@@ -22,7 +23,7 @@ from torch import Tensor, nn
 from transformers.generation.utils import GenerationMixin
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, PreTrainedModel
 
-_SCALARS = frozenset((type(None), bool, int, float, complex, str, bytes, torch.dtype))
+_SCALARS = frozenset((type(None), bool, int, float, complex, str, bytes))
 _INERT = (type(threading.Lock()), type(threading.RLock()), inspect.Signature, inspect.Parameter, UnionType)
 _COMMON_BASES = frozenset((*PreTrainedModel.__mro__, *GenerationMixin.__mro__))
 _LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
@@ -80,6 +81,9 @@ def _release(module_name: str | None) -> str | None:
     return None
 
 
+_dtype_name = functools.cache(str)
+
+
 @functools.lru_cache(4096)
 def _attribute_names(all_names: tuple[str, ...]) -> tuple[list[str], str]:
     """Those that matter in order, and as one word."""
@@ -121,9 +125,10 @@ class ModelState:
         try:
             self._add(model)
             self._add_pytorch_functions()
-        except (RecursionError, TypeError, AttributeError) as error:
+            # Later versions of the format say which objects are one, and that differs between processes.
+            self.structure = hashlib.sha256(marshal.dumps(self._words, 2)).digest()
+        except (RecursionError, TypeError, AttributeError, ValueError) as error:
             raise UnsharableError(f"what it holds cannot be read: {error!r}") from error
-        self.structure = hashlib.sha256(repr(self._words).encode(errors="backslashreplace")).digest()
 
     def _add(self, value: Any) -> None:
         kind = type(value)
@@ -141,14 +146,17 @@ class ModelState:
         words = self._words
         words.append((len(values),))
         for value in values:
-            if type(value) in _SCALARS:
+            kind = type(value)
+            if kind in _SCALARS:
                 words.append(value)
+            elif kind is dict and not value:
+                words.append((0,))
             else:
                 self._add(value)
 
     def _add_new(self, value: Any) -> None:
         if isinstance(value, dict):
-            self._add_all([x for pair in value.items() for x in pair])
+            self._add_all([*value, *value.values()])
         elif isinstance(value, nn.Module):
             self._add_module(value)
         elif isinstance(value, Tensor):
@@ -167,6 +175,8 @@ class ModelState:
             self._add(value.fget)
         elif isinstance(value, ModuleType):
             self._add(value.__name__)
+        elif isinstance(value, torch.dtype):
+            self._words.append({"dtype": _dtype_name(value)})
         elif isinstance(value, torch.device):
             self._add(value.type)
         elif isinstance(value, weakref.ref):
@@ -193,8 +203,8 @@ class ModelState:
             self._add(ALL_ATTENTION_FUNCTIONS.get(module.config._attn_implementation))
 
     def _add_tensor(self, x: Tensor) -> None:
-        self._words.append((x.dtype, *x.shape))
-        if attributes := {name: value for name, value in vars(x).items() if name not in _BOOKKEEPING}:
+        self._words.append((_dtype_name(x.dtype), *x.shape))
+        if not _BOOKKEEPING.issuperset(attributes := vars(x)):
             self._add_attributes(attributes)
         if flatten := getattr(x, "__tensor_flatten__", None):
             names, rest = flatten()

@@ -24,6 +24,9 @@ from ._pages import Layout, Pages
 from ._prefix_store import WINDOW_SLACK
 from ._prompts import Prompts
 
+# For this many queries, the kernels for 16 bits save more time than it takes to dequantize the keys for them.
+_LEAST_TO_DEQUANTIZE = 2048
+
 
 def _groups(layers: Sequence[Any], shapes: dict[int, LayerShape], dtype: str | None) -> list[Group]:
     alike: dict[tuple[Layout, int | None], list[int]] = {}
@@ -163,7 +166,8 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[no-untyped-call]
             if batch.attends_to_pages:
                 return key_states, value_states
             return key_states.contiguous(), value_states.contiguous()
-        get: Any = PagedTensor.of if batch.attends_to_pages else PageAccess.gather
+        is_long_over_codes = access.layout.is_quantized and span.end - span.first >= _LEAST_TO_DEQUANTIZE
+        get: Any = PagedTensor.of if batch.attends_to_pages and not is_long_over_codes else PageAccess.gather
         return (
             get(access, self._place, 0, first, key_states.dtype),
             get(access, self._place, 1, first, value_states.dtype),

@@ -18,7 +18,7 @@ foreach family : amd_families
 endforeach
 
 plain_classes = ['48', '64', '96', '128', '160', '192', '256']
-dropout_classes = ['64_dropout', '128_dropout']
+dropout_classes = ['64_dropout', '96_dropout', '128_dropout']
 general_classes = ['64_general', '128_general', '256_general', 'fallback']
 wide_classes = ['384_general', '512_general']
 fp32_classes = ['64_general', '128_general', 'fallback']
@@ -30,6 +30,7 @@ backward_classes = plain_classes + dropout_classes + ['32_general'] + general_cl
 ampere_bounds = {
   'forward_64_short': [128, 3, true],
   'forward_64_dropout': [128, 3, false],
+  'forward_96_dropout': [128, 3, false],
   'forward_128_dropout': [128, 3, false],
   'forward_32_general': [128, 5, true],
   'forward_64_general': [128, 4, true],
@@ -61,6 +62,7 @@ ampere_bounds = {
   'keys_48': [128, 3, false],
   'keys_64': [128, 3, false],
   'keys_64_dropout': [128, 3, true],
+  'keys_96_dropout': [128, 3, false],
   'keys_128_dropout': [128, 3, false],
   'keys_32_general': [128, 3, true],
   'keys_64_general': [256, 2, true],

@@ -89,20 +89,36 @@ static void encode_maps(struct gpu_stream *stream, const struct schedule *schedu
     }
 }
 
-static void pass_launch(struct gpu_stream *stream, const struct schedule *schedule,
-                        const struct pass_arguments *arguments)
+struct module_name {
+    char text[64];
+};
+
+static struct module_name module_name(const struct job *job, enum hopper_pass pass,
+                                      const struct hopper_variant *variant)
 {
     static const char *const passes[HOPPER_PASSES] = {[HOPPER_FORWARD] = "forward",
                                                       [HOPPER_DV] = "dv",
                                                       [HOPPER_DK] = "dk",
                                                       [HOPPER_DKDV] = "dkdv",
                                                       [HOPPER_DQ] = "dq"};
-    char module[64];
+    struct module_name name;
 
-    snprintf(module, sizeof module, "hopper_%s_%s_%s", passes[schedule->pass],
-             arguments->job.k.type == TYPE_BF16 ? "bf16" : "fp16", schedule->variant->name);
+    snprintf(name.text, sizeof name.text, "hopper_%s_%s_%s", passes[pass],
+             job->k.type == TYPE_BF16 ? "bf16" : "fp16", variant->name);
+    return name;
+}
+
+/* The driver compiles a module as it loads it. A variant for short sequences brings the one for long ones
+ * along, so that a program that has warmed up on a short input does not wait again at a long one. */
+static void pass_launch(struct gpu_stream *stream, const struct operands *operands,
+                        const struct schedule *schedule, const struct pass_arguments *arguments)
+{
+    const struct module_name own = module_name(&operands->job, schedule->pass, schedule->variant),
+                             first = module_name(&operands->job, schedule->pass, operands->variant);
+
     stream->launch(stream, &(struct gpu_launch){
-                               .module = module,
+                               .module = own.text,
+                               .companion = first.text,
                                .kernel = "hopper_pass",
                                .blocks = MIN(schedule->blocks, arguments->work_count),
                                .threads = (schedule->shape->consumers + 1) * WARPGROUP_THREADS,
@@ -162,7 +178,7 @@ bool hopper_pass_enqueue(const struct gpu_target *target, struct gpu_stream *str
     if (pass == HOPPER_FORWARD && schedule.needs_counter && !stream->counters)
         stream->zero(stream, counter, HOPPER_COUNTER_BYTES);
     encode_maps(stream, &schedule, &arguments);
-    pass_launch(stream, &schedule, &arguments);
+    pass_launch(stream, operands, &schedule, &arguments);
     if (ends && schedule.order.splits.value > 1)
         merge_launch(stream, operands, &schedule);
     run->cursor[1] = ends ? 0 : end;

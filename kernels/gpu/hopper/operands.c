@@ -65,7 +65,7 @@ void hopper_launch_small(struct gpu_stream *stream, const char *module, const ch
                          const void *arguments, size_t bytes)
 {
     stream->launch(stream, &(struct gpu_launch){module, kernel, (uint32_t)blocks, SMALL_THREADS,
-                                                SMALL_WARPS * sizeof(float), arguments, bytes});
+                                                SMALL_WARPS * sizeof(float), arguments, bytes, NULL});
 }
 
 /* Rows are read and written 16 bytes at a time. */

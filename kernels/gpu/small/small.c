@@ -89,7 +89,7 @@ void gpu_checksum_enqueue(struct gpu_stream *stream, uint64_t ranges, uint32_t c
     const struct checksum_arguments arguments = {ranges, sums};
 
     stream->launch(stream, &(struct gpu_launch){"small", "small_checksum", count, SMALL_THREADS,
-                                                CHECKSUM_SHARED_BYTES, &arguments, sizeof arguments});
+                                                CHECKSUM_SHARED_BYTES, &arguments, sizeof arguments, NULL});
 }
 
 static bool copy_plan(const struct gpu_target *target, const struct job *job, struct gpu_plan *plan)
