@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/cleanup.h"
+#include "kernels/checksum.h"
 #include "kernels/gpu/attention/shape.h"
 #include "os/process.h"
 #include "proto/op/error.h"
@@ -24,8 +25,9 @@ enum {
     QUERIES = 20, /* with both heads, more rows than decode takes */
     KEYS = 72,    /* more than any kernel's step */
     PAGE_ROWS = 16,
-    PAGES = 10,       /* enough keys for decode to split them */
-    SPLIT_KEYS = 800, /* and for the forward pass */
+    PAGES = 10,            /* enough keys for decode to split them */
+    SPLIT_KEYS = 800,      /* and for the forward pass */
+    CHECKSUM_WORDS = 1312, /* they fill whole multiples of a tensor's alignment */
     FALLBACK_DIM = 131,
     SHORT_BACKWARD_DIM = 64, /* the most that it takes */
     DECODE_DIM = 256,        /* above this, decode has only the fallback */
@@ -149,6 +151,19 @@ static attnd_status check_short_sequence(struct trial *trial, struct variant var
     return check_backward(trial, &op);
 }
 
+static attnd_status check_many_short_sequences(struct trial *trial, struct variant variant)
+{
+    begin(trial, "attention over many short sequences", variant);
+
+    const attnd_tensor shape = DENSE(variant.dtype, MANY_UNITS, 3, 1, variant.dim);
+    const attnd_op op = {.size = sizeof op,
+                         .q = trial_input(trial, shape),
+                         .k = trial_input(trial, shape),
+                         .v = trial_input(trial, shape),
+                         .out = trial_output(trial, shape)};
+    return trial_check(trial, &op, 1);
+}
+
 static attnd_status check_decode(struct trial *trial, struct variant variant, unsigned count)
 {
     attnd_op ops[SELF_TEST_MAX_OPS];
@@ -203,6 +218,8 @@ static attnd_status check_class(struct trial *trial, const struct class_limits *
 
     if (limits->quantized)
         return check_8_bit_caches(trial, variant);
+    if (limits->tiny)
+        return check_many_short_sequences(trial, variant);
     TRY(check_passes(trial, variant));
     if (variant.general && variant.dim <= SHORT_BACKWARD_DIM && !limits->fp32)
         TRY(check_short_sequence(trial, variant));
@@ -213,7 +230,8 @@ static attnd_status check_class(struct trial *trial, const struct class_limits *
 static bool stands_for_its_kind(enum dim_class dim_class)
 {
     return dim_class == CLASS_128 || dim_class == CLASS_64_GENERAL || dim_class == CLASS_384_GENERAL ||
-           dim_class == CLASS_64_GENERAL_FP32 || dim_class == CLASS_64_QUANTIZED ||
+           dim_class == CLASS_64_TINY || dim_class == CLASS_64_GENERAL_FP32 ||
+           dim_class == CLASS_512_GENERAL_FP32 || dim_class == CLASS_64_QUANTIZED ||
            dim_class == CLASS_576_QUANTIZED || class_limits[dim_class].dim == 0;
 }
 
@@ -295,6 +313,23 @@ static attnd_status check_wrong_length(struct trial *trial)
     return ATTND_OK;
 }
 
+static attnd_status check_checksum(struct trial *trial)
+{
+    trial_begin(trial, "a checksum");
+
+    const attnd_tensor *words = trial_input(trial, DENSE(ATTND_FP32, CHECKSUM_WORDS, 2));
+    uint64_t sum = 0;
+
+    TRY(trial_checksum(trial, &sum));
+    for (uint64_t place = 0; place < CHECKSUM_WORDS; place++) {
+        uint64_t word;
+
+        memcpy(&word, (const char *)words->data + place * sizeof word, sizeof word);
+        sum -= checksum_term(word, place);
+    }
+    return sum == 0 ? ATTND_OK : trial_fail(trial, "the sum is wrong");
+}
+
 static attnd_status choose_scope(const struct self_test_device *device, enum scope *scope, attnd_error *error)
 {
     static const char *const names[] = {
@@ -325,6 +360,8 @@ attnd_status self_test_run(struct self_test_device *device, attnd_error *error)
         return ATTND_OK;
 
     TRY(check_copy(trial));
+    if (device->checksum)
+        TRY(check_checksum(trial));
     TRY(check_merge(trial));
     TRY(check_dropout_mask(trial));
     TRY(check_no_queries(trial));

@@ -28,6 +28,10 @@ struct self_test_device {
     /* Runs the ops, in one launch if the device would, and leaves their outputs in the batch's memory. */
     attnd_status (*run)(struct self_test_device *device, const struct self_test_batch *batch,
                         attnd_error *error);
+
+    /* As attnd_direct_checksum(), of one range. NULL if the device has no such call. */
+    attnd_status (*checksum)(struct self_test_device *device, const char *memory, size_t bytes, uint64_t *sum,
+                             attnd_error *error);
 };
 
 /* A wrong result is ATTND_SYSTEM. Any other failure keeps the status that `run` gave it. */

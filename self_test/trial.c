@@ -87,6 +87,15 @@ attnd_status trial_run(struct trial *trial, const attnd_op *ops, unsigned count)
     return status == ATTND_OK ? ATTND_OK : explain(trial, status, reason.message, "");
 }
 
+attnd_status trial_checksum(struct trial *trial, uint64_t *sum)
+{
+    attnd_error reason = ATTND_ERROR_INIT;
+    const attnd_status status =
+        trial->device->checksum(trial->device, trial->memory, trial->bytes, sum, &reason);
+
+    return status == ATTND_OK ? ATTND_OK : explain(trial, status, reason.message, "");
+}
+
 attnd_status trial_check(struct trial *trial, const attnd_op *ops, unsigned count)
 {
     TRY(trial_run(trial, ops, count));

@@ -37,5 +37,8 @@ attnd_status trial_run(struct trial *trial, const attnd_op *ops, unsigned count)
 /* Runs ops, and holds their outputs to the reference. */
 attnd_status trial_check(struct trial *trial, const attnd_op *ops, unsigned count);
 
+/* Has the device take the checksum of all the case's memory. */
+attnd_status trial_checksum(struct trial *trial, uint64_t *sum);
+
 /* Reports a wrong result. */
 attnd_status trial_fail(const struct trial *trial, const char *fault);

@@ -76,6 +76,27 @@ static attnd_status run(struct self_test_device *base, const struct self_test_ba
     return finish(runner, error);
 }
 
+/* The range, and then its sum, lie in the workspace. */
+static attnd_status checksum(struct self_test_device *base, const char *memory, size_t bytes, uint64_t *sum,
+                             attnd_error *error)
+{
+    const struct runner *runner = CONTAINER_OF(base, struct runner, base);
+    const struct driver *driver = &runner->card->driver;
+    const attnd_range range = {(const void *)(uintptr_t)runner->memory, bytes};
+    const uint64_t range_at = runner->memory + SELF_TEST_BYTES, sum_at = range_at + sizeof range;
+
+    TRY(driver_check(driver, driver->copy_in(runner->memory, memory, bytes, runner->stream),
+                     "copy to the GPU", error));
+    TRY(driver_check(driver, driver->copy_in(range_at, &range, sizeof range, runner->stream),
+                     "copy to the GPU", error));
+    TRY(attnd_direct_checksum(runner->direct, (const attnd_range *)(uintptr_t)range_at, 1,
+                              (uint64_t *)(uintptr_t)sum_at, runner->stream, error));
+    TRY(finish(runner, error));
+    TRY(driver_check(driver, driver->copy_out(sum, sum_at, sizeof *sum, runner->stream), "copy from the GPU",
+                     error));
+    return finish(runner, error);
+}
+
 /* HIP gives a new stream a hardware queue for good, and a second queue keeps an idle RDNA3 card at full load.
  * So its default stream is used if no work and no capture is in the way. */
 static bool default_stream_is_free(const struct driver *driver)
@@ -96,7 +117,7 @@ static attnd_status run_all(attnd_direct *direct, struct card *card, uint64_t *m
     const struct driver *driver = &card->driver;
     char name[32];
     struct runner runner = {
-        .base = {name, card->chip.arch, driver->release, driver->runtime == &hip_runtime, run},
+        .base = {name, card->chip.arch, driver->release, driver->runtime == &hip_runtime, run, checksum},
         .direct = direct,
         .card = card,
     };

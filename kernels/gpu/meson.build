@@ -3,6 +3,7 @@ gpu_host_sources = files(
   'attention/backward_method.c',
   'attention/dbias_method.c',
   'attention/forward_method.c',
+  'attention/head_splits.c',
   'attention/launch.c',
   'attention/short_backward_method.c',
   'attention/splits.c',

@@ -23,6 +23,7 @@ static const struct {
     {ATTND_FP16, 128, 72},  {ATTND_BF16, 128, 128}, {ATTND_FP16, 160, 144}, {ATTND_BF16, 192, 128},
     {ATTND_FP16, 256, 256}, {ATTND_BF16, 264, 384}, {ATTND_FP16, 512, 400}, {ATTND_BF16, 576, 512},
     {ATTND_FP16, 59, 131},  {ATTND_FP32, 64, 56},   {ATTND_FP32, 72, 128},  {ATTND_FP32, 72, 67},
+    {ATTND_FP32, 160, 256}, {ATTND_FP32, 512, 264},
 };
 
 #define DENSE(dtype, ...) rig_dense(SITE_CARD, dtype, SHAPE(__VA_ARGS__))
@@ -237,6 +238,35 @@ START_TEST(an_empty_tile_is_not_read)
 }
 END_TEST
 
+/* The group's five heads go to three blocks, whose dk and dv are then added up. */
+START_TEST(a_group_that_is_shared_out_is_right)
+{
+    const struct sizes n = {1 + _i % 2, 5 + _i % 2 * 5,    1 + _i % 2,       260,
+                            70,         _i == 2 ? 13 : 32, _i == 2 ? 21 : 24};
+    attnd_op op = forward_op(_i == 1 ? ATTND_BF16 : ATTND_FP16, n);
+
+    op.causal = false;
+    if (_i > 0)
+        add_every_option(&op, n, 1);
+    judge_both_passes(op);
+}
+END_TEST
+
+/* The first two take the tiny class, and the others the forward pass where few of them would be a decode. */
+START_TEST(many_short_sequences_are_right)
+{
+    const struct sizes sizes[] = {{64, 2, 2, 17, 35, 8, 16},
+                                  {128, 3, 1, 2, 9, 40, 64},
+                                  {32, 4, 4, 1, 20, 72, 8},
+                                  {128, 1, 1, 2, 5, 3, 3}};
+    attnd_op op = forward_op(_i % 2 ? ATTND_BF16 : ATTND_FP16, sizes[_i]);
+
+    if (_i % 2)
+        add_every_option(&op, sizes[_i], 1);
+    run_and_judge(&op);
+}
+END_TEST
+
 START_TEST(a_short_chunk_over_many_keys_is_right)
 {
     const struct sizes n = {1, 2, 1, 33, 1700, _i == 2 ? 21 : 64, _i == 2 ? 13 : 64};
@@ -340,7 +370,7 @@ END_TEST
 
 START_TEST(backward_slices_change_no_bit)
 {
-    const attnd_op op = forward_op(ATTND_FP16, (struct sizes){2, 2, 2, 200, 200, 8, 8});
+    const attnd_op op = forward_op(ATTND_FP16, (struct sizes){2, 6, 2, 270, 200, 8, 8});
 
     run(&op, 1, WHOLE);
     const attnd_op whole = backward_of(op);
@@ -387,6 +417,8 @@ int main(int argc, char **argv)
     tcase_add_loop_test(tests, dropout_with_no_other_option_is_right, 0, 4);
     tcase_add_loop_test(tests, empty_tiles_are_skipped_over_long_rows, 0, 4);
     tcase_add_loop_test(tests, an_empty_tile_is_not_read, 0, 4);
+    tcase_add_loop_test(tests, a_group_that_is_shared_out_is_right, 0, 3);
+    tcase_add_loop_test(tests, many_short_sequences_are_right, 0, 4);
     tcase_add_loop_test(tests, a_short_chunk_over_many_keys_is_right, 0, 3);
     tcase_add_loop_test(tests, short_sequences_get_every_gradient, 0, 6);
     tcase_add_loop_test(tests, dbias_is_summed_over_any_axes, 0, 16);

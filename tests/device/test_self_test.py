@@ -76,9 +76,9 @@ class Reach(unittest.TestCase):
     maxDiff = None
 
     def test_by_default(self):
-        # Direct mode has no batches.
+        # Direct mode has no batches, and the daemon no checksums.
         batches = {("small", "small_append_batch"), ("quantize", "quantize_append_batch")}
-        for is_direct, unused in (False, set()), (True, batches):
+        for is_direct, unused in (False, {("small", "small_checksum")}), (True, batches):
             reached = set(launches(is_direct))
             self.assertEqual({kind_of(module) for module, _ in reached}, set(map(kind_of, MODULES)))
             self.assertEqual(set(helper_kernels()) - reached, unused)

@@ -23,7 +23,7 @@ from ._error import InvalidError
 from ._model_hooks import HookWatch
 from ._model_inputs import CACHE_ARGUMENTS, Form
 from ._model_state import UnsharableError
-from ._model_trial import expect_plain_layers
+from ._model_trial import expect_plain_layers, warm_up
 from ._paged_cache import Batch
 from ._prompts import Prompts
 from ._shared_model import CHANGING_HOOK, SharedModel
@@ -83,7 +83,9 @@ def _prepare(model: Any) -> None:
     with contextlib.suppress(UnsharableError), _session.spare_daemon():
         if model.device.type in ("cpu", "cuda"):
             _prefix_store.current(model.device)
-        _models[model].identify(model, model, Form.usual(model), 0)
+        form = Form.usual(model)
+        if _models[model].identify(model, model, form, 0).findings.device.type == "cuda":
+            warm_up(model, form)
 
 
 def share_every_model() -> None:

@@ -19,7 +19,7 @@ struct block_grid {
     uint32_t row_blocks;
 
     /* A block tile of queries holds each of `indexes` queries for `heads` heads of a unit's group, heads
-     * fastest, so that the group reads its keys once. In a block tile of keys, `heads` is 1. */
+     * fastest, so that the group reads its keys once. Past a block tile of keys, `heads` heads stream. */
     uint32_t indexes, heads;
     uint32_t heads_inverse; /* 2^16 / heads, rounded up */
 };
@@ -118,9 +118,9 @@ struct merge_splits_arguments {
     uint32_t lanes_log2; /* of the lanes that share out a row's splits */
 };
 
-/* Those of PASS_BIAS write a dense fp32 dbias each. */
+/* Those of PASS_BIAS write a dense fp32 dbias each, and the head blocks of PASS_KEYS a dk and a dv. */
 struct sum_splits_arguments {
-    struct view dbias;
+    struct view sum;
     struct dense_shape shape;
     uint64_t parts;
     uint32_t elements, splits;

@@ -1,7 +1,8 @@
 /* Plans and launches bwd_stats.c and backward.c. A run's cursor[1] is its stage, and cursor[0] the next block
- * of that. Its workspace holds the mask table, the statistics, and what dbias needs. */
+ * of that. Its workspace holds the mask table, the statistics, and what the head splits and then dbias need.
+ */
 #include "kernels/gpu/attention/dbias_method.h"
-#include "kernels/gpu/attention/launch.h"
+#include "kernels/gpu/attention/head_splits.h"
 #include "kernels/gpu/attention/methods.h"
 #include "kernels/gpu/mask/launch.h"
 
@@ -12,9 +13,15 @@ enum stage {
     STAGE_DBIAS,
 };
 
-static enum pass stage_pass(enum stage stage)
+static struct launch_grid stage_launch_grid(const struct gpu_target *target, const struct job *job,
+                                            enum stage stage)
 {
-    return stage == STAGE_KEYS ? PASS_KEYS : PASS_QUERIES;
+    struct launch_grid launch_grid =
+        launch_grid_of(target, job, stage == STAGE_KEYS ? PASS_KEYS : PASS_QUERIES);
+
+    if (stage == STAGE_KEYS)
+        head_splits_choose(target, job, &launch_grid);
+    return launch_grid;
 }
 
 static double bwd_stats_blocks(const struct job *job)
@@ -47,18 +54,24 @@ static bool backward_plan(const struct gpu_target *target, const struct job *job
 
     const struct mask_plan mask = mask_plan_of(target, job);
     double cost_ns = LAUNCH_NS + (double)mask.cost_ns, least_ns = sinks_cost(job) + (double)mask.cost_ns;
+    uint64_t split_bytes = 0;
     for (enum stage stage = STAGE_KEYS; stage <= STAGE_QUERIES; stage++) {
-        const struct launch_grid launch_grid = launch_grid_of(target, job, stage_pass(stage));
+        const struct launch_grid launch_grid = stage_launch_grid(target, job, stage);
 
         if (launch_grid.blocks > LIMIT_GPU_TILES)
             return false;
         cost_ns += LAUNCH_NS + launch_grid.cost_ns;
         least_ns = MAX(least_ns, launch_grid.least_ns);
+        split_bytes += head_splits_workspace_bytes(job, &launch_grid);
     }
     plan->cost_ns = whole_ns(cost_ns);
     plan->least_ns = whole_ns(least_ns);
     plan->workspace_bytes = mask.bytes + bwd_stats_bytes(job);
-    return mask.fits && (!view_is_present(&job->dbias) || dbias_plan(target, job, plan));
+
+    const uint64_t for_keys = plan->workspace_bytes + split_bytes;
+    const bool fits = mask.fits && (!view_is_present(&job->dbias) || dbias_plan(target, job, plan));
+    plan->workspace_bytes = MAX(plan->workspace_bytes, for_keys);
+    return fits;
 }
 
 static void bwd_stats_launch(struct gpu_stream *stream, const struct job *job, uint64_t address,
@@ -89,17 +102,22 @@ static bool stage_advance(const struct gpu_target *target, struct gpu_stream *st
 {
     const struct job *job = run->job;
     const struct mask_table mask_table = mask_table_at(job, run->workspace);
+    const uint64_t parts = bwd_stats + bwd_stats_bytes(job);
 
     if (run->cursor[1] == STAGE_DBIAS) {
-        const struct dbias_run dbias = {job, mask_table, bwd_stats, bwd_stats + bwd_stats_bytes(job)};
+        const struct dbias_run dbias = {job, mask_table, bwd_stats, parts};
 
         return dbias_enqueue(target, stream, &dbias, &run->cursor[0], budget_ns);
     }
 
-    const struct launch_grid launch_grid = launch_grid_of(target, job, stage_pass(run->cursor[1]));
+    const struct launch_grid launch_grid = stage_launch_grid(target, job, run->cursor[1]);
     struct attention_arguments arguments = {
         .count = 1, .lone = {.job = *job, .mask_table = mask_table, .workspace = bwd_stats}};
-    return launch_grid_advance(target, &launch_grid, stream, &arguments, &run->cursor[0], budget_ns);
+    head_splits_prepare(&launch_grid, parts, &arguments.lone.job);
+    if (!launch_grid_advance(target, &launch_grid, stream, &arguments, &run->cursor[0], budget_ns))
+        return false;
+    head_splits_finish(stream, &launch_grid, job, &arguments.lone.job);
+    return true;
 }
 
 static void backward_enqueue(const struct gpu_target *target, struct gpu_stream *stream, struct gpu_run *run,

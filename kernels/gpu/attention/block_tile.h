@@ -10,9 +10,10 @@ struct block_tile {
     struct span span;
     uint32_t number; /* in its job; the splits of a block tile have the same */
     uint32_t split;
+    uint32_t head_block;
     int32_t first_dim; /* of the dim chunk */
     int32_t kv_head;
-    struct range heads;   /* resident; with keys resident, the whole group, which streams */
+    struct range heads;   /* resident; with keys resident, those of the group that stream */
     struct range indexes; /* the queries or keys resident, in their sequence */
     struct range columns;
 };
@@ -128,7 +129,7 @@ KERNEL_INLINE struct block_tile block_tile_of(const struct job *job, const struc
     block_tile.split = BACKWARD ? 0 : digit_take(&number, grid->splits);
     block_tile.number = number;
     block_tile.first_dim = !CHUNKED ? 0 : (int32_t)digit_take(&number, grid->dim_chunks) * DIM_CHUNK;
-    uint32_t head_block = digit_take(&number, grid->head_blocks);
+    block_tile.head_block = digit_take(&number, grid->head_blocks);
     uint32_t unit = digit_take(&number, grid->section_units);
     uint32_t row_block = digit_take(&number, grid->row_blocks);
     unit += number * grid->section_units;
@@ -136,8 +137,11 @@ KERNEL_INLINE struct block_tile block_tile_of(const struct job *job, const struc
     block_tile.span = span_of(job, (int32_t)unit);
 
     int32_t group = (int32_t)((uint32_t)job->heads / (uint32_t)job->kv_heads);
-    block_tile.heads = (struct range){block_tile.kv_head * group + (int32_t)(head_block * grid->heads),
-                                      (block_tile.kv_head + 1) * group};
+    block_tile.heads =
+        (struct range){block_tile.kv_head * group + (int32_t)(block_tile.head_block * grid->heads),
+                       (block_tile.kv_head + 1) * group};
+    if (KEYS_RESIDENT)
+        block_tile.heads.end = MIN(block_tile.heads.end, block_tile.heads.begin + (int32_t)grid->heads);
     block_tile.indexes.begin =
         (int32_t)((KEYS_RESIDENT ? row_block : grid->row_blocks - 1 - row_block) * grid->indexes);
     block_tile.indexes.end = MIN(block_tile.indexes.begin + (int32_t)grid->indexes,

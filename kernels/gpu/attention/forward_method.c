@@ -18,7 +18,7 @@
 
 static struct launch_grid forward_launch_grid(const struct gpu_target *target, const struct job *job)
 {
-    const bool decode = job_group_rows(job) <= DECODE_ROWS &&
+    const bool decode = job_group_rows(job) <= DECODE_ROWS && !job_is_many_short(job) &&
                         (MAX(job->dim, job->dim_v) <= DECODE_DIM || job->k.type == TYPE_FP32);
     struct launch_grid launch_grid = launch_grid_of(target, job, decode ? PASS_DECODE : PASS_FORWARD);
 

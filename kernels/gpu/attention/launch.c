@@ -73,6 +73,12 @@ static bool job_is_plain(const struct job *job)
            job->scale < 0x1p60F;
 }
 
+bool job_is_many_short(const struct job *job)
+{
+    return (int64_t)job->count * job->kv_heads >= MANY_UNITS && job->seq_k <= SHORT_KEYS &&
+           job_has_only(job, ~(uint32_t)(FEATURE_CACHE | FEATURES_QUANTIZED));
+}
+
 static bool class_holds(const struct class_limits *limits, const struct job *job, bool plain, bool aligned)
 {
     const bool dropout = job->features & FEATURE_DROPOUT;
@@ -81,6 +87,7 @@ static bool class_holds(const struct class_limits *limits, const struct job *job
            limits->quantized == type_is_quantized(job->k.type) &&
            (limits->general || (plain && limits->dropout == dropout)) &&
            (CLASS_TAKES_DROPOUT(*limits) || !dropout) && (limits->keys == 0 || job->seq_k <= limits->keys) &&
+           (!limits->tiny || (job_is_many_short(job) && job_group_rows(job) <= TINY_ROWS)) &&
            (limits->dim == 0 || (aligned && job->dim <= limits->dim && job->dim_v <= limits->dim_v));
 }
 
@@ -105,7 +112,7 @@ static struct variant variant_of(const struct gpu_target *target, const struct j
 {
     const struct variant first = first_variant(shapes_of(target), job, pass, job_is_plain(job));
 
-    if (pass != PASS_FORWARD || job->seq_k < SMALL_BLOCK_KEYS ||
+    if (pass != PASS_FORWARD || (job->seq_k < SMALL_BLOCK_KEYS && !job_is_many_short(job)) ||
         2 * job_group_rows(job) > SHAPE_BLOCK_ROWS(first.shape, pass))
         return first;
 
@@ -175,6 +182,8 @@ static struct block_grid grid_of(const struct gpu_target *target, const struct j
     grid.heads_inverse = DIV_UP(1U << 16, grid.heads);
     grid.indexes = CLAMP(length, 1, rows / grid.heads);
     grid.row_blocks = DIV_UP(length, grid.indexes);
+    if (pass == PASS_KEYS)
+        grid.heads = (uint32_t)(job->heads / job->kv_heads);
     return grid;
 }
 
@@ -216,10 +225,9 @@ static double launch_grid_cost(const struct gpu_target *target, const struct job
 static double block_columns(const struct job *job, const struct launch_grid *launch_grid)
 {
     const struct shape *shape = &launch_grid->variant.shape;
-    const int32_t group = job->heads / job->kv_heads;
 
     if (launch_grid->variant.pass == PASS_KEYS)
-        return (double)group * (double)(window_length(job, job->seq_q) + shape->step);
+        return (double)launch_grid->grid.heads * (double)(window_length(job, job->seq_q) + shape->step);
     return (double)job_visible_keys(job);
 }
 
@@ -252,6 +260,11 @@ void launch_grid_split(struct launch_grid *launch_grid, uint32_t splits)
     launch_grid->grid.splits = splits;
     launch_grid->blocks *= splits;
     launch_grid->least_ns /= splits;
+}
+
+uint32_t launch_grid_at_once(const struct gpu_target *target, const struct launch_grid *launch_grid)
+{
+    return target->processors * MAX(PROCESSOR_WAVES / launch_grid->variant.shape.waves, 1);
 }
 
 void reduce_launch(struct gpu_stream *stream, const char *kernel, uint64_t threads, const void *arguments,

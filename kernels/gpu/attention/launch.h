@@ -14,6 +14,7 @@
 
 #define LAUNCH_NS 4000
 #define MEMORY_LATENCY_NS 500
+#define PROCESSOR_WAVES 8 /* that a processor runs at once, in most variants */
 
 struct variant {
     enum pass pass;
@@ -43,6 +44,9 @@ static inline int64_t job_group_rows(const struct job *job)
     return job->heads / job->kv_heads * job->seq_q;
 }
 
+/* Most of its time then goes to starting blocks, so small ones suit it. */
+bool job_is_many_short(const struct job *job);
+
 const struct shapes *shapes_of(const struct gpu_target *target);
 
 /* The fastest variant that can do the pass, with one split. */
@@ -53,6 +57,9 @@ void launch_grid_split(struct launch_grid *launch_grid, uint32_t splits);
 /* What least_ns is if this many rows stream past the busiest block. */
 double launch_grid_least_ns(const struct gpu_target *target, const struct job *job,
                             const struct launch_grid *launch_grid, double columns);
+
+/* About how many of its blocks the card runs at once. */
+uint32_t launch_grid_at_once(const struct gpu_target *target, const struct launch_grid *launch_grid);
 
 /* Launches a kernel of reduce.c. */
 void reduce_launch(struct gpu_stream *stream, const char *kernel, uint64_t threads, const void *arguments,

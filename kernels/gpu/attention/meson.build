@@ -17,7 +17,7 @@ foreach family : amd_families
   amd_shapes += {family: shapes}
 endforeach
 
-plain_classes = ['48', '64', '96', '128', '160', '192', '256']
+plain_classes = ['32', '48', '64', '96', '128', '160', '192', '256']
 dropout_classes = ['64_dropout', '96_dropout', '128_dropout']
 general_classes = ['64_general', '128_general', '256_general', 'fallback']
 wide_classes = ['384_general', '512_general']
@@ -28,6 +28,8 @@ backward_classes = plain_classes + dropout_classes + ['32_general'] + general_cl
 # On NVIDIA: [threads, blocks that the registers must leave room for, whether it would spill without
 # GPU_REMATERIALIZE]. The rest have 256 threads and one block.
 ampere_bounds = {
+  'forward_64_tiny': [64, 8, true],
+  'forward_32': [128, 3, false],
   'forward_64_short': [128, 3, true],
   'forward_64_dropout': [128, 3, false],
   'forward_96_dropout': [128, 3, false],
@@ -42,12 +44,17 @@ ampere_bounds = {
   'forward_128_quantized': [128, 2, true],
   'forward_256_quantized': [256, 1, true],
   'forward_576_quantized': [256, 1, true],
-  'decode_64_general': [128, 4, true],
+  'decode_64_general': [128, 3, false],
   'decode_128_general': [128, 2, false],
   'decode_256_general': [64, 2, true],
   'decode_64_quantized': [128, 4, false],
   'decode_128_quantized': [64, 4, false],
   'decode_256_quantized': [64, 4, true],
+  'forward_256_general_fp32': [256, 1, true],
+  'forward_512_general_fp32': [256, 1, true],
+  'keys_128_general_fp32': [256, 1, true],
+  'keys_fallback_fp32': [256, 1, true],
+  'queries_fallback_fp32': [256, 1, true],
   'queries_64_dropout': [128, 3, false],
   'queries_32_general': [128, 4, true],
   'queries_64_general': [128, 3, true],
@@ -59,6 +66,7 @@ ampere_bounds = {
   'bias_32_general': [128, 3, true],
   'bias_64_general': [128, 3, true],
   'bias_128_general': [128, 2, true],
+  'keys_32': [128, 4, false],
   'keys_48': [128, 3, false],
   'keys_64': [128, 3, false],
   'keys_64_dropout': [128, 3, true],
@@ -71,7 +79,7 @@ ampere_bounds = {
 
 # [the source, its classes in 16 bits, its classes in fp32, and in fp16 alone]
 foreach pass, built : {
-  'forward': ['forward.c', backward_classes + ['576_general', '64_short'], fp32_classes, quantized_classes + ['576_quantized']],
+  'forward': ['forward.c', backward_classes + ['576_general', '64_short', '64_tiny'], fp32_classes + ['256_general', '512_general'], quantized_classes + ['576_quantized']],
   'decode': ['decode.c', general_classes, ['fallback'], quantized_classes],
   'queries': ['backward.c', backward_classes, fp32_classes],
   'keys': ['backward.c', backward_classes, fp32_classes],
@@ -89,7 +97,7 @@ foreach pass, built : {
       endforeach
       variant = pass + '_' + class + (fp32 ? '_fp32' : '')
       ampere = ampere_bounds.get(variant, [256, 1, (class == '128' and pass != 'queries') or class in wide_classes + ['576_general']])
-      spills_on_rdna = fp32 and class == '64_general'
+      spills_on_rdna = fp32 and class != 'fallback'
       rematerialize = {
         'rdna4': spills_on_rdna or variant == 'forward_128_quantized',
         'amd': spills_on_rdna,

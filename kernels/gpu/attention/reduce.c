@@ -1,4 +1,4 @@
-/* The kernels that follow a split forward pass and a split pass for dbias. Each adds the splits in a fixed
+/* The kernels that follow a split pass, forward or backward. Each adds the splits in a fixed
  * order, so its result is the same on every run. */
 #include "kernels/gpu/attention/arguments.h"
 #include "kernels/gpu/target.h"
@@ -7,6 +7,7 @@
 #define LOG2E 1.44269504088896340736F
 #define LN2 0.69314718055994530942F
 #define LOADS_IN_FLIGHT 16
+#define FEW_SPLITS 4
 
 /* MERGE_DIMS dims of one row of out. */
 struct merge_place {
@@ -127,6 +128,18 @@ KERNEL void merge_splits(struct merge_splits_arguments arguments)
     merged_store(job, at, whole);
 }
 
+/* Adds up to `count` splits from `first` on, whose loads are in flight together. */
+KERNEL_INLINE float splits_add(const struct sum_splits_arguments *arguments, const GLOBAL float *parts,
+                               uint32_t first, uint32_t count, float sum)
+{
+    float loaded[LOADS_IN_FLIGHT];
+
+    UNROLL for (uint32_t i = 0; i < count; i++) loaded[i] =
+        parts[(uint64_t)MIN(first + i, arguments->splits - 1) * arguments->elements];
+    UNROLL for (uint32_t i = 0; i < count; i++) sum += first + i < arguments->splits ? loaded[i] : 0;
+    return sum;
+}
+
 KERNEL void sum_splits(struct sum_splits_arguments arguments)
 {
     const uint32_t number = block_index() * REDUCE_THREADS + thread_index();
@@ -135,14 +148,11 @@ KERNEL void sum_splits(struct sum_splits_arguments arguments)
 
     if (number >= arguments.elements)
         return;
-    NO_UNROLL for (uint32_t first = 0; first < arguments.splits; first += LOADS_IN_FLIGHT)
-    {
-        float loaded[LOADS_IN_FLIGHT];
-
-        UNROLL for (uint32_t i = 0; i < LOADS_IN_FLIGHT; i++) loaded[i] =
-            parts[(uint64_t)MIN(first + i, arguments.splits - 1) * arguments.elements];
-        UNROLL for (uint32_t i = 0; i < LOADS_IN_FLIGHT; i++) sum +=
-            first + i < arguments.splits ? loaded[i] : 0;
+    if (arguments.splits <= FEW_SPLITS) {
+        sum = splits_add(&arguments, parts, 0, FEW_SPLITS, 0);
+    } else {
+        NO_UNROLL for (uint32_t first = 0; first < arguments.splits; first += LOADS_IN_FLIGHT) sum =
+            splits_add(&arguments, parts, first, LOADS_IN_FLIGHT, sum);
     }
-    view_store(&arguments.dbias, dense_index_in(&arguments.dbias, arguments.shape, number), sum);
+    view_store(&arguments.sum, dense_index_in(&arguments.sum, arguments.shape, number), sum);
 }

@@ -29,6 +29,8 @@ KERNEL_INLINE struct row result_row(const struct block *block, int row_tile, int
 
     if (PASS == PASS_FORWARD)
         row.head += split_heads(block);
+    if (KEYS_RESIDENT)
+        row.head += (int32_t)block->block_tile->head_block * block->job->count * block->job->kv_heads;
     return row;
 }
 
@@ -49,7 +51,7 @@ KERNEL_INLINE struct out_row out_row_of(const struct block *block, const struct 
 
 KERNEL_INLINE bool result_is_fp32(const struct view *view)
 {
-    return TYPE == TYPE_FP32 || (!BACKWARD && view->type == TYPE_FP32);
+    return TYPE == TYPE_FP32 || ((!BACKWARD || KEYS_RESIDENT) && view->type == TYPE_FP32);
 }
 
 KERNEL_INLINE uint32_t out_row_pack(const struct out_row *out_row, float low, float high)

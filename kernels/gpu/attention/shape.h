@@ -17,6 +17,8 @@ enum pass {
 
 /* A job takes the first class that holds it and that its family has a shape for. */
 enum dim_class {
+    CLASS_64_TINY,
+    CLASS_32,
     CLASS_64_SHORT,
     CLASS_48,
     CLASS_64,
@@ -38,6 +40,8 @@ enum dim_class {
     CLASS_FALLBACK,
     CLASS_64_GENERAL_FP32,
     CLASS_128_GENERAL_FP32,
+    CLASS_256_GENERAL_FP32,
+    CLASS_512_GENERAL_FP32,
     CLASS_FALLBACK_FP32,
     CLASS_64_QUANTIZED,
     CLASS_128_QUANTIZED,
@@ -53,15 +57,23 @@ struct class_limits {
         dim_v;    /* the most, of rows in aligned chunks. 0 in a fallback, which takes any dims and strides */
     bool general; /* it takes every feature, not only FEATURES_PLAIN */
     bool dropout; /* it is for jobs that are plain but for dropout, and takes no others */
+    bool tiny;    /* it is for many short sequences of at most TINY_ROWS, and takes no other jobs */
     bool fp32;
     bool quantized; /* it is for 8-bit caches, and computes in fp16 whatever the queries' type */
     uint16_t keys;  /* the most, if not 0: smaller steps and more blocks at once suit short rows */
 };
 
+/* With at least this many KV heads in all, and at most these keys, a job is many short sequences. */
+#define MANY_UNITS 128
+#define SHORT_KEYS 128
+#define TINY_ROWS 32
+
 /* A cache is not trained, and Philox would take registers that the codes need. */
 #define CLASS_TAKES_DROPOUT(limits) (!(limits).quantized || (limits).dim == 0)
 
 static const struct class_limits class_limits[DIM_CLASSES] = {
+    [CLASS_64_TINY] = {.name = "64_tiny", .dim = 64, .dim_v = 64, .general = true, .tiny = true},
+    [CLASS_32] = {.name = "32", .dim = 32, .dim_v = 32},
     [CLASS_64_SHORT] = {.name = "64_short", .dim = 64, .dim_v = 64, .keys = 320},
     [CLASS_48] = {.name = "48", .dim = 48, .dim_v = 48},
     [CLASS_64] = {.name = "64", .dim = 64, .dim_v = 64},
@@ -84,6 +96,10 @@ static const struct class_limits class_limits[DIM_CLASSES] = {
     [CLASS_64_GENERAL_FP32] = {.name = "64_general", .dim = 64, .dim_v = 64, .general = true, .fp32 = true},
     [CLASS_128_GENERAL_FP32] =
         {.name = "128_general", .dim = 128, .dim_v = 128, .general = true, .fp32 = true},
+    [CLASS_256_GENERAL_FP32] =
+        {.name = "256_general", .dim = 256, .dim_v = 256, .general = true, .fp32 = true},
+    [CLASS_512_GENERAL_FP32] =
+        {.name = "512_general", .dim = 512, .dim_v = 512, .general = true, .fp32 = true},
     [CLASS_FALLBACK_FP32] = {.name = "fallback", .general = true, .fp32 = true},
     [CLASS_64_QUANTIZED] =
         {.name = "64_quantized", .dim = 64, .dim_v = 64, .general = true, .quantized = true},
@@ -108,7 +124,7 @@ struct shape {
     uint16_t dim_waves; /* waves that hold the same rows, and share out their dims */
     uint16_t lead;      /* steps that asynchronous copies run ahead, if more than 2 */
     bool unpaired;      /* backward, with queries resident: one wave computes both S and dP of its rows */
-    bool saves_lds;     /* backward, with dim_waves: the stream has fewer LDS tiles, and more barriers */
+    bool saves_lds;     /* with dim_waves: the stream has fewer LDS tiles, and more barriers */
     bool no_prefetch;   /* a step's bias and mask are loaded where they are used */
 };
 

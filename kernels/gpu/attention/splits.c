@@ -15,20 +15,28 @@ enum {
 /* With more rounds of loads than this, a launch of its own merges the splits sooner. */
 #define MERGE_MOST_ROUNDS 2
 
-/* A processor runs this many of the forward pass's waves at once. A split of it costs as much as this many
- * more keys, in its start, its partial result and the merge. */
-#define PROCESSOR_WAVES 8
+/* A split of the forward pass costs as much as this many more keys, in its start, its partial result and the
+ * merge. */
 #define SPLIT_COST_KEYS 384
 
-/* With copies far enough ahead, one block draws a processor's share of the bandwidth. More only help to even
- * out the work. Converting codes takes more waves. */
-static bool one_block_suffices(const struct gpu_target *target, const struct job *job,
+/* A processor draws its share of the bandwidth with about this much in flight. */
+#define PROCESSOR_BYTES_IN_FLIGHT (96 * KIB)
+
+/* With copies far enough ahead, one block to a processor is enough, or two if rows are short. More only help
+ * to even out the work. Converting codes takes more waves. */
+static bool few_blocks_suffice(const struct gpu_target *target, const struct job *job,
                                const struct launch_grid *launch_grid)
 {
     return launch_grid->variant.shape.lead > 2 && !type_is_quantized(job->k.type) &&
            launch_grid->blocks <= SPLIT_ROUNDS * target->processors &&
            (job->count == 1 ||
             job_has_only(job, ~(uint32_t)(FEATURE_CACHE | FEATURE_PACKED | FEATURES_MASK_TABLE)));
+}
+
+static bool one_block_suffices(const struct job *job, const struct shape *shape)
+{
+    return (uint64_t)(shape->lead * shape->step * (job->dim + job->dim_v) * type_size(job->k.type)) >=
+           PROCESSOR_BYTES_IN_FLIGHT;
 }
 
 static uint32_t decode_splits(const struct gpu_target *target, const struct job *job,
@@ -50,8 +58,10 @@ static uint32_t decode_splits(const struct gpu_target *target, const struct job 
     const uint32_t short_ones = MIN(at_once / block_tiles, steps / SPLIT_STEPS);
     /* Rounded to the nearest, and down on a tie, since some processors would otherwise get two blocks. */
     const uint32_t one_each = MAX((target->processors + (block_tiles - 1) / 2) / block_tiles, 1);
-    const uint32_t wanted =
-        one_block_suffices(target, job, launch_grid) ? one_each : MAX(one_each, MAX(short_ones, long_ones));
+    const uint32_t more = !few_blocks_suffice(target, job, launch_grid)          ? MAX(short_ones, long_ones)
+                          : one_block_suffices(job, &launch_grid->variant.shape) ? 1
+                                                                                 : short_ones;
+    const uint32_t wanted = MAX(one_each, more);
     const uint32_t steps_each = MAX(DIV_UP(steps, wanted), SPLIT_MIN_KEYS / launch_grid->variant.shape.step);
     return MAX(DIV_UP(steps, steps_each), 1);
 }
@@ -60,7 +70,7 @@ static uint32_t decode_splits(const struct gpu_target *target, const struct job 
 static uint32_t forward_splits(const struct gpu_target *target, const struct job *job,
                                const struct launch_grid *launch_grid)
 {
-    const uint32_t at_once = target->processors * MAX(PROCESSOR_WAVES / launch_grid->variant.shape.waves, 1);
+    const uint32_t at_once = launch_grid_at_once(target, launch_grid);
     const int64_t keys = job_visible_keys(job);
     int64_t least = keys;
     uint32_t best = 1;

@@ -3,7 +3,8 @@
  *
  *     write B tiles | barrier | write V tiles, load the next step, mma_abt | barrier | mma_ab
  *
- * In a variant that saves LDS, a side's V tile takes the place of its B tile. The third barrier is pair.h's:
+ * In a variant that saves LDS, a side's V tile takes the place of its B tile. Backward, the third barrier is
+ * pair.h's:
  *
  *     barrier | write B tiles | barrier | mma_abt | barrier | write V tiles, load the next | barrier | mma_ab
  */
@@ -183,6 +184,8 @@ KERNEL_INLINE void stream_mma_abt(struct stream *stream, const struct block *blo
 
 KERNEL_INLINE void stream_barrier(struct stream *stream, const struct block *block)
 {
+    if (SAVES_LDS && !BACKWARD)
+        shared_barrier();
     if (SAVES_LDS)
         stream_refill(stream, block);
     shared_barrier();

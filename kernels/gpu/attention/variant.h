@@ -55,8 +55,9 @@ enum {
 
 _Static_assert(THREADS <= GPU_THREADS, "meson.build must allow the shape's threads");
 
-_Static_assert(!SAVES_LDS || (PAIRED && DIM_WAVES > 1),
-               "a stream that saves LDS counts on the barrier at which pairs add up their scores");
+_Static_assert(
+    !SAVES_LDS || (DIM_WAVES > 1 && (PAIRED || FP32)),
+    "a stream that saves LDS counts on the barrier at which pairs add up their scores, or is staged");
 
 _Static_assert(!GENERAL || WAVE_COLUMNS <= 32, "the bits that mask a row's step fit one word");
 

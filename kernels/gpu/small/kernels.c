@@ -1,5 +1,6 @@
 /* The kernels that only move memory: copy, zero, checksum, append, merge, the dropout mask and poison. They
  * are one module, since together they are smaller than one attention kernel. */
+#include "kernels/checksum.h"
 #include "kernels/gpu/small/arguments.h"
 #include "kernels/gpu/target.h"
 
@@ -60,16 +61,6 @@ KERNEL void small_zero(struct copy_arguments arguments)
     }
 }
 
-/* SplitMix64's output for the word's place, moved by the word. No two words give one result in one place. */
-KERNEL_INLINE uint64_t word_hash(uint64_t word, uint64_t place)
-{
-    uint64_t x = word + (place + 1) * 0x9E3779B97F4A7C15;
-
-    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9;
-    x = (x ^ x >> 27) * 0x94D049BB133111EB;
-    return x ^ x >> 31;
-}
-
 /* Of up to 8 bytes at any address. */
 KERNEL_INLINE uint64_t word_of_bytes(uint64_t address, uint64_t end)
 {
@@ -88,9 +79,9 @@ KERNEL void small_checksum(struct checksum_arguments arguments)
     uint64_t sum = 0, place = thread_index();
 
     _Pragma("unroll 4") for (; place < aligned; place += SMALL_THREADS) sum +=
-        word_hash(AT(const uint64_t, address + 8 * place), place);
+        checksum_term(AT(const uint64_t, address + 8 * place), place);
     for (; 8 * place < bytes; place += SMALL_THREADS)
-        sum += word_hash(word_of_bytes(address + 8 * place, address + bytes), place);
+        sum += checksum_term(word_of_bytes(address + 8 * place, address + bytes), place);
     for (uint32_t half = SMALL_THREADS / 2; half > 0; half /= 2) {
         if (thread_index() >= half && thread_index() < 2 * half)
             sums[thread_index()] = sum;

@@ -7,6 +7,8 @@ static const struct shapes ampere_shapes = {
     .lanes = 32,
     .flops_per_ns = 2200,
 
+    .forward[CLASS_64_TINY] = BLOCK(2, 16, 32, 19, .no_prefetch = true),
+    .forward[CLASS_32] = BLOCK(4, 32, 64, 34),
     .forward[CLASS_64_SHORT] = BLOCK(4, 32, 32, 18),
     .forward[CLASS_48] = BLOCK(4, 32, 64, 34),
     .forward[CLASS_64] = BLOCK(4, 32, 64, 34),
@@ -28,6 +30,9 @@ static const struct shapes ampere_shapes = {
     .forward[CLASS_FALLBACK] = BLOCK(8, 16, 32, 37, .dim_chunk = 256, .no_prefetch = true),
     .forward[CLASS_64_GENERAL_FP32] = BLOCK(4, 16, 32, 28, .no_prefetch = true),
     .forward[CLASS_128_GENERAL_FP32] = BLOCK(8, 16, 16, 29, .no_prefetch = true),
+    .forward[CLASS_256_GENERAL_FP32] = BLOCK(8, 16, 16, 61, .dim_waves = 2, .no_prefetch = true),
+    .forward[CLASS_512_GENERAL_FP32] =
+        BLOCK(8, 16, 16, 61, .dim_waves = 4, .saves_lds = true, .no_prefetch = true),
     .forward[CLASS_FALLBACK_FP32] = BLOCK(4, 16, 32, 28, .dim_chunk = 64, .no_prefetch = true),
     .forward[CLASS_64_QUANTIZED] = BLOCK(4, 32, 32, 23, .lead = 3, .no_prefetch = true),
     .forward[CLASS_128_QUANTIZED] = BLOCK(4, 32, 32, 67, .in_lds = 128, .lead = 3, .no_prefetch = true),
@@ -45,6 +50,7 @@ static const struct shapes ampere_shapes = {
     .decode[CLASS_256_QUANTIZED] = BLOCK(2, 16, 32, 54, .lead = 3, .no_prefetch = true),
     .decode[CLASS_FALLBACK_QUANTIZED] = BLOCK(4, 16, 64, 37, .dim_chunk = 128, .no_prefetch = true),
 
+    .queries[CLASS_32] = BLOCK(4, 32, 64, 50, .unpaired = true),
     .queries[CLASS_48] = BLOCK(4, 32, 32, 26, .unpaired = true),
     .queries[CLASS_64] = BLOCK(4, 32, 32, 26, .unpaired = true),
     .queries[CLASS_96] = BLOCK(4, 16, 32, 50, .unpaired = true),
@@ -65,8 +71,9 @@ static const struct shapes ampere_shapes = {
     .queries[CLASS_FALLBACK] = BLOCK(8, 16, 32, 44, .dim_chunk = 128, .no_prefetch = true),
     .queries[CLASS_64_GENERAL_FP32] = BLOCK(4, 16, 32, 40, .unpaired = true, .no_prefetch = true),
     .queries[CLASS_128_GENERAL_FP32] = BLOCK(8, 16, 16, 56, .no_prefetch = true),
-    .queries[CLASS_FALLBACK_FP32] = BLOCK(8, 16, 32, 60, .dim_chunk = 64, .no_prefetch = true),
+    .queries[CLASS_FALLBACK_FP32] = BLOCK(8, 16, 16, 44, .dim_chunk = 128, .no_prefetch = true),
 
+    .keys[CLASS_32] = BLOCK(4, 32, 32, 43),
     .keys[CLASS_48] = BLOCK(4, 32, 32, 43),
     .keys[CLASS_64] = BLOCK(4, 32, 32, 43),
     .keys[CLASS_96] = BLOCK(8, 32, 32, 83),
@@ -86,7 +93,7 @@ static const struct shapes ampere_shapes = {
     .keys[CLASS_FALLBACK] = BLOCK(8, 16, 32, 44, .dim_chunk = 128, .no_prefetch = true),
     .keys[CLASS_64_GENERAL_FP32] = BLOCK(4, 16, 32, 56, .no_prefetch = true),
     .keys[CLASS_128_GENERAL_FP32] = BLOCK(8, 16, 16, 56, .no_prefetch = true),
-    .keys[CLASS_FALLBACK_FP32] = BLOCK(8, 16, 32, 60, .dim_chunk = 64, .no_prefetch = true),
+    .keys[CLASS_FALLBACK_FP32] = BLOCK(8, 16, 16, 56, .dim_chunk = 128, .no_prefetch = true),
 
     .bias[CLASS_32_GENERAL] = BLOCK(4, 16, 32, 36, .unpaired = true, .no_prefetch = true),
     .bias[CLASS_64_GENERAL] = BLOCK(4, 16, 32, 36, .unpaired = true, .no_prefetch = true),

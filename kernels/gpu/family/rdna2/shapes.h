@@ -11,6 +11,7 @@ static const struct shapes rdna2_shapes = {
     .dropout_by_head = true,
     .no_matrix_cores = true,
 
+    .forward[CLASS_64_TINY] = BLOCK(2, 16, 32, 11),
     .forward[CLASS_48] = BLOCK(4, 16, 32, 10),
     .forward[CLASS_64] = BLOCK(4, 16, 32, 10),
     .forward[CLASS_96] = BLOCK(8, 16, 16, 10),

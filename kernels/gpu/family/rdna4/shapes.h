@@ -9,6 +9,8 @@ static const struct shapes rdna4_shapes = {
     .flops_per_ns = 1100,
 
     .forward[CLASS_256] = BLOCK(8, 16, 16, 26, .dim_waves = 2),
+    .forward[CLASS_512_GENERAL_FP32] =
+        BLOCK(8, 16, 16, 63, .dim_waves = 8, .saves_lds = true, .no_prefetch = true),
 
     .decode[CLASS_128_GENERAL] = BLOCK(2, 16, 32, 19),
     .decode[CLASS_256_GENERAL] = BLOCK(4, 16, 16, 21, .dim_waves = 4),
