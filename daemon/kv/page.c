@@ -15,6 +15,7 @@
 /* A slab that clients map costs each of them a mapping and the daemon a descriptor, so it may be larger. */
 #define MAPPABLE_MOST_BYTES (256 * MIB)
 #define MAPPABLE_DOUBLINGS 8
+#define MAPPABLE_STEP 8
 
 /* Pages that are not needed yet take at most this fraction of what a quota has left, since the op that asks
  * for a page may need scratch memory too. */
@@ -195,9 +196,9 @@ static void pool_free_if_empty(struct page_pool *pool)
     }
 }
 
-/* Slabs halve toward the end of a request. A prompt's last page, which is never shared, then keeps only a
- * small slab alive when the others turn out to be duplicates. The least size grows as the user's descriptors
- * run out. */
+/* Slabs get smaller toward the end of a request, in few steps since a client maps each. A prompt's last page,
+ * which is never shared, then keeps only a small slab alive when the others turn out to be duplicates. The
+ * least size grows as the user's descriptors run out. */
 static uint64_t pool_next_mappable_bytes(const struct page_pool *pool, size_t wanted)
 {
     const struct account *account = pool->kind.account;
@@ -206,7 +207,8 @@ static uint64_t pool_next_mappable_bytes(const struct page_pool *pool, size_t wa
     const uint64_t least = MAX(pool->kind.device->info.export_granule, SLAB_LEAST_BYTES)
                            << MIN(doublings, MAPPABLE_DOUBLINGS);
     const uint64_t most = MIN(MAPPABLE_MOST_BYTES, account_limit(account, pool_slot(pool)) / SPARE_DIVISOR);
-    const uint64_t bytes = MIN(MAX(wanted * pool->kind.bytes / 2, least), most);
+    const uint64_t bytes =
+        MIN(MAX(wanted * pool->kind.bytes / MAPPABLE_STEP * (MAPPABLE_STEP - 1), least), most);
 
     return bytes - MIN(bytes, sizeof(uint64_t));
 }

@@ -29,7 +29,6 @@ _TOKENS = (
     (19, 19, 11, 12, 13, 14, 15, 16),  # padded
 )
 _PREFIX, _PADDING = 4, 2
-_WARM_UP_ROWS = (2, 8, 16)
 _PLAIN_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer, getattr(cache_utils, "DummyLayer", None))
 _MOST_HEAD_DIM = 576
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -263,15 +262,6 @@ def _try(model: Any, run: Callable[..., Any], form: Form) -> Findings:
     )
     varying = {name: calls for name, calls in rotary_calls.items() if _depends_on_length(model, name, calls)}
     return Findings(layers, device, padding_matters, varying)
-
-
-@torch.no_grad()
-def warm_up(model: Any, form: Form) -> None:
-    """A hit computes few tokens, and a GPU's matrix library takes about as long as that to load its kernels for
-    so few. The rows are short, since a model may remember the longest."""
-    tokens = torch.tensor(_TOKENS[:1], device=model.device) % model.get_input_embeddings().num_embeddings
-    for rows in _WARM_UP_ROWS:
-        model(**form.inputs(tokens.repeat(rows, 1), (0,) * rows, 0, _TrialCache(model)))
 
 
 @torch.no_grad()

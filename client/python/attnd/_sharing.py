@@ -23,7 +23,7 @@ from ._error import InvalidError
 from ._model_hooks import HookWatch
 from ._model_inputs import CACHE_ARGUMENTS, Form
 from ._model_state import UnsharableError
-from ._model_trial import expect_plain_layers, warm_up
+from ._model_trial import expect_plain_layers
 from ._paged_cache import Batch
 from ._prompts import Prompts
 from ._shared_model import CHANGING_HOOK, SharedModel
@@ -77,15 +77,28 @@ def share(model: torch.nn.Module, dtype: str | torch.dtype | None = None) -> Non
     _prepare(decoders[0])
 
 
+@torch.no_grad()
+def _load_matrix_kernels(model: Any) -> None:
+    """A hit computes a few tokens. A GPU's matrix library has many kernels for so few, and takes milliseconds
+    to load each at its first use."""
+    head = model.get_output_embeddings()
+    layers = [x for x in model.modules() if type(x) is torch.nn.Linear and x is not head]
+    plain = [x for x in layers if type(x.weight) is torch.nn.Parameter and x.weight.dtype == model.dtype]
+    for layer in {(x.weight.shape, x.bias is None): x for x in plain}.values():
+        rows = layer.weight.new_zeros((2 * _pages.TOKENS, layer.weight.shape[1]))
+        for count in range(8, len(rows) + 1, 8):
+            torch.nn.functional.linear(rows[:count], layer.weight, layer.bias)
+
+
 def _prepare(model: Any) -> None:
     """Does now what would delay the first token. If the model cannot share, generate() will say so."""
     _attend_directly(model)
     with contextlib.suppress(UnsharableError), _session.spare_daemon():
         if model.device.type in ("cpu", "cuda"):
             _prefix_store.current(model.device)
-        form = Form.usual(model)
-        if _models[model].identify(model, model, form, 0).findings.device.type == "cuda":
-            warm_up(model, form)
+        _models[model].identify(model, model, Form.usual(model), 0)
+        if model.device.type == "cuda":
+            _load_matrix_kernels(model)
 
 
 def share_every_model() -> None:

@@ -16,6 +16,8 @@ enum {
     RING = STEP_LEAD + (BACKWARD && !SAVES_LDS),
     STREAM_PARITIES = 2,
     LOOKUP_STEPS = MIN(BAND_CHUNKS, WAVE_LANES), /* as many as there are lanes with the same rows */
+    ROWS_ARE_OFTEN_SHORT = DIM > 32 && DIM <= 128 &&
+                           (GENERAL || class_limits[DIM_CLASS].keys != 0 || DIM % 64 != 0),
 };
 
 struct stream_memory {
@@ -39,9 +41,26 @@ KERNEL_INLINE uint32_t stream_lead(const struct block *block)
     return side_in_mma_abt(own_side(block)) && !SAVES_LDS ? STEP_LEAD : STEP_LEAD - 1;
 }
 
+/* Threads that all copy a row's last chunk each make a request of their own, so where rows are often shorter
+ * than the class, the chunks past their end get zeros instead. That would cost the other classes 1%. */
+KERNEL_INLINE bool thread_copies_zeros(const struct block *block, int band)
+{
+    return ROWS_ARE_OFTEN_SHORT &&
+           (int32_t)thread_chunk(band) * CHUNK >= side_dims(block->job, own_side(block));
+}
+
+KERNEL_INLINE void stream_copy(SHARED char *to, const GLOBAL char *from, bool zeros)
+{
+    if (ROWS_ARE_OFTEN_SHORT)
+        copy_chunk_or_zeros_async(to, from, zeros);
+    else
+        copy_chunk_async(to, from);
+}
+
 KERNEL_INLINE void stream_fetch_uneven(const struct stream *stream, const struct block *block,
                                        SHARED char *lds_tile, int band)
 {
+    const bool zeros = thread_copies_zeros(block, band);
     uint32_t row = thread_first_row(), end = row + THREAD_ROWS;
 
     NO_UNROLL while (row < end)
@@ -51,7 +70,7 @@ KERNEL_INLINE void stream_fetch_uneven(const struct stream *stream, const struct
 
         NO_UNROLL for (uint32_t stop = MIN(row + (uint32_t)row_run.rows, end); row < stop; row++)
         {
-            copy_chunk_async(lds_tile + b_tile_offset(row, thread_chunk(band)), (const GLOBAL char *)from);
+            stream_copy(lds_tile + b_tile_offset(row, thread_chunk(band)), (const GLOBAL char *)from, zeros);
             from += (uint64_t)row_run.stride;
         }
     }
@@ -102,9 +121,10 @@ KERNEL_INLINE void stream_fetch(struct stream *stream, const struct block *block
         } else {
             SHARED char *to = lds_tile + b_tile_offset(thread_first_row(), thread_chunk(band));
             const GLOBAL char *from = (const GLOBAL char *)stream->next + thread_band_offset(block, band);
+            const bool zeros = thread_copies_zeros(block, band);
 
             FOR_EACH (i, THREAD_ROWS)
-                copy_chunk_async(b_tile_move(to, i, 0), from + i * stream->source.stride);
+                stream_copy(b_tile_move(to, i, 0), from + i * stream->source.stride, zeros);
         }
     }
     if (stream->fetched < stream->steps.end && thread_fetches_bwd_stat())

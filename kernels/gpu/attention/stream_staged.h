@@ -20,7 +20,7 @@ enum {
 };
 
 struct stream_memory {
-    char b_tile[ABT_SIDES][PLANES][MAX(B_TILE_BYTES(STEP), SAVES_LDS ? V_TILE_BYTES(STEP) : 0)]
+    char b_tiles[ABT_SIDES][PLANES * MAX(B_TILE_BYTES(STEP), SAVES_LDS ? V_TILE_BYTES(STEP) : 0)]
         __attribute__((aligned(128)));
     char v_tile[SAVES_LDS ? 0 : AB_SIDES][PLANES][V_TILE_BYTES(STEP)];
     struct step_bwd_stats bwd_stats[2]; /* both products' phases read them */
@@ -116,7 +116,8 @@ KERNEL_INLINE SHARED char *stream_v_tile(const struct stream *stream, uint32_t s
 {
     const uint32_t index = AB_SIDES == 2 ? side : 0;
 
-    return SAVES_LDS ? stream->memory->b_tile[index][plane] : stream->memory->v_tile[index][plane];
+    return SAVES_LDS ? stream->memory->b_tiles[index] + plane * V_TILE_BYTES(STEP)
+                     : stream->memory->v_tile[index][plane];
 }
 
 /* Writes the loaded rows to this side's B tiles, or else to its V tiles. */
@@ -137,7 +138,8 @@ KERNEL_INLINE void stream_store(const struct stream *stream, const struct block 
                 FOR_EACH (r, PATCH_ROWS)
                     patch.chunk[r] = stream_planes(stream, band, p * PATCH_ROWS + r).chunk[plane];
                 if (b_tiles)
-                    b_tile_store(memory->b_tile[own % ABT_SIDES][plane], row, thread_chunk(band), &patch);
+                    b_tile_store(memory->b_tiles[own % ABT_SIDES] + plane * B_TILE_BYTES(STEP), row,
+                                 thread_chunk(band), &patch);
                 else
                     v_tile_store(stream_v_tile(stream, own, plane), row, thread_chunk(band), &patch);
             }
@@ -152,7 +154,7 @@ KERNEL_INLINE SHARED struct step_bwd_stats *stream_bwd_stats(const struct stream
 
 KERNEL_INLINE const SHARED char *stream_b_tiles(const struct stream *stream, uint32_t side)
 {
-    return stream->memory->b_tile[side][0];
+    return stream->memory->b_tiles[side];
 }
 
 /* Makes the last use of the loaded rows, and loads the next. */

@@ -244,6 +244,14 @@ KERNEL_INLINE void copy_chunk_async(SHARED char *to, const GLOBAL char *from)
                      : "memory");
 }
 
+KERNEL_INLINE void copy_chunk_or_zeros_async(SHARED char *to, const GLOBAL char *from, bool zeros)
+{
+    __asm__ volatile("{ .reg .pred zeros; setp.ne.u32 zeros, %2, 0;"
+                     "  cp.async.cg.shared.global [%0], [%1], 16, zeros; }" ::"r"(shared_address(to)),
+                     "l"(from), "r"((uint32_t)zeros)
+                     : "memory");
+}
+
 KERNEL_INLINE void copy_half_chunk_async(SHARED char *to, const GLOBAL char *from)
 {
     __asm__ volatile("cp.async.ca.shared.global [%0], [%1], 8;" ::"r"(shared_address(to)), "l"(from)
