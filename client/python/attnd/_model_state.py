@@ -1,14 +1,14 @@
 """Everything in a model that may decide its keys and values: modules, attributes, tensors and code.
 
 The same model gives the same description in every process. What cannot be read is not passed over, since two
-models that differ in it would then share a cache."""
+models that differ in it would then share a cache. Prefixes on disk are found by the description, so a change to
+its form would lose them."""
 
 from __future__ import annotations
 
 import functools
 import hashlib
 import inspect
-import marshal
 import site
 import sys
 import sysconfig
@@ -23,7 +23,7 @@ from torch import Tensor, nn
 from transformers.generation.utils import GenerationMixin
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, PreTrainedModel
 
-_SCALARS = frozenset((type(None), bool, int, float, complex, str, bytes))
+_SCALARS = frozenset((type(None), bool, int, float, complex, str, bytes, torch.dtype))
 _INERT = (type(threading.Lock()), type(threading.RLock()), inspect.Signature, inspect.Parameter, UnionType)
 _COMMON_BASES = frozenset((*PreTrainedModel.__mro__, *GenerationMixin.__mro__))
 _LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
@@ -81,9 +81,6 @@ def _release(module_name: str | None) -> str | None:
     return None
 
 
-_dtype_name = functools.cache(str)
-
-
 @functools.lru_cache(4096)
 def _attribute_names(all_names: tuple[str, ...]) -> tuple[list[str], str]:
     """Those that matter in order, and as one word."""
@@ -125,10 +122,9 @@ class ModelState:
         try:
             self._add(model)
             self._add_pytorch_functions()
-            # Later versions of the format say which objects are one, and that differs between processes.
-            self.structure = hashlib.sha256(marshal.dumps(self._words, 2)).digest()
-        except (RecursionError, TypeError, AttributeError, ValueError) as error:
+        except (RecursionError, TypeError, AttributeError) as error:
             raise UnsharableError(f"what it holds cannot be read: {error!r}") from error
+        self.structure = hashlib.sha256(repr(self._words).encode(errors="backslashreplace")).digest()
 
     def _add(self, value: Any) -> None:
         kind = type(value)
@@ -156,7 +152,7 @@ class ModelState:
 
     def _add_new(self, value: Any) -> None:
         if isinstance(value, dict):
-            self._add_all([*value, *value.values()])
+            self._add_all([x for pair in value.items() for x in pair])
         elif isinstance(value, nn.Module):
             self._add_module(value)
         elif isinstance(value, Tensor):
@@ -175,8 +171,6 @@ class ModelState:
             self._add(value.fget)
         elif isinstance(value, ModuleType):
             self._add(value.__name__)
-        elif isinstance(value, torch.dtype):
-            self._words.append({"dtype": _dtype_name(value)})
         elif isinstance(value, torch.device):
             self._add(value.type)
         elif isinstance(value, weakref.ref):
@@ -203,7 +197,7 @@ class ModelState:
             self._add(ALL_ATTENTION_FUNCTIONS.get(module.config._attn_implementation))
 
     def _add_tensor(self, x: Tensor) -> None:
-        self._words.append((_dtype_name(x.dtype), *x.shape))
+        self._words.append((x.dtype, *x.shape))
         if not _BOOKKEEPING.issuperset(attributes := vars(x)):
             self._add_attributes(attributes)
         if flatten := getattr(x, "__tensor_flatten__", None):
