@@ -161,6 +161,14 @@ def test_no_change_of_a_large_tensor_is_missed(dtype, shape):
     assert digest.of([x]) == TensorDigest().of([x.clone()])
 
 
+def test_a_tensor_has_one_digest_however_it_lies():
+    x = torch.arange(15.0).view(3, 5)
+    views = [x[:1, 2], x[1:2, 2:3], x[2, 2], x[:, 1], x.T, x[0].expand(2, 5)]
+    digests = [TensorDigest().of([view]) for view in views]
+    assert digests == [TensorDigest().of([torch.tensor(view.tolist())]) for view in views]
+    assert len(set(digests)) == len(views)
+
+
 @pytest.mark.parametrize("hook", [False, True], ids=["weights", "hook"])
 def test_an_answer_is_not_shared_if_the_model_changes_meanwhile(hook):
     model, eager = twins()

@@ -21,11 +21,16 @@ _SMALL = 16384
 _RANGE_BYTES = 1 << 20
 
 
+def bytes_of(x: Tensor) -> Tensor:
+    """A tensor of one element is contiguous whatever its stride, which `view` would refuse."""
+    return x.detach().contiguous().as_strided((x.numel(),), (1,)).view(torch.uint8)
+
+
 def _sums(x: Tensor) -> list[Tensor]:
     """Of the bits of each row and of each column. Those wrap around, and so would miss an even number of
     changed signs, which the sums of the values show."""
     if x.numel() <= _SMALL:
-        return [x.view(-1)]
+        return [x]
     if x.ndim != 2 or min(x.shape) < 64:
         x = x.view(-1, math.gcd(x.numel(), 4096))
     words = x.view(_WORDS[math.gcd(8, x.shape[1] * x.itemsize, int(x.storage_offset()) * x.itemsize)])
@@ -33,7 +38,7 @@ def _sums(x: Tensor) -> list[Tensor]:
 
 
 def _by_pytorch(x: Tensor) -> bytes:
-    return b"".join(part.view(torch.uint8).cpu().numpy().tobytes() for part in _sums(x.contiguous()))
+    return b"".join(bytes_of(part).cpu().numpy().tobytes() for part in _sums(x.contiguous()))
 
 
 def _extent(x: Tensor) -> int:

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from torch import Tensor
 
-from ._checksums import checksums
+from ._checksums import bytes_of, checksums
 
 _CHUNK_BYTES = 32 << 20
 _THREADS = 8
@@ -19,7 +19,7 @@ _THREADS = 8
 
 def _sha256(x: Tensor) -> bytes:
     digest = hashlib.sha256()
-    for chunk in torch.split(x.detach().contiguous().view(-1).view(torch.uint8), _CHUNK_BYTES):
+    for chunk in torch.split(bytes_of(x), _CHUNK_BYTES):
         digest.update(chunk.cpu().numpy().data)
     return digest.digest()
 
