@@ -82,8 +82,9 @@ static attnd_status run(struct self_test_device *base, const struct self_test_ba
 attnd_status self_test_on_device(struct device *device, bool is_amd, uint64_t hang_ns, attnd_error *error)
 {
     const struct device_info *info = &device->info;
-    struct runner runner = {
-        .base = {info->name, info->arch, info->runtime, is_amd, run}, .device = device, .hang_ns = hang_ns};
+    struct runner runner = {.base = {info->name, info->arch, info->runtime, is_amd, run, NULL},
+                            .device = device,
+                            .hang_ns = hang_ns};
 
     return self_test_run(&runner.base, error);
 }

@@ -141,7 +141,8 @@ static void model_encode(struct gpu_stream *stream, const struct gpu_tensor_map 
 static void run(const attnd_op *given, uint64_t budget_ns)
 {
     const struct gpu_method *method = &hopper_method;
-    struct gpu_stream stream = {model_launch, model_zero, NULL, model_encode, 0};
+    struct gpu_stream stream = {
+        .launch = model_launch, .zero = model_zero, .encode_tensor_map = model_encode};
     attnd_error error = ATTND_ERROR_INIT;
     struct op op;
     struct op_shape shape;

@@ -167,7 +167,7 @@ static uint64_t run_job(const struct job *job, uint64_t budget_ns, uint64_t coun
     struct gpu_plan plan = {0};
     struct gpu_run run = {.job = job, .plan = &plan, .workspace = WORKSPACE};
 
-    recorder = (struct recorder){.stream = {check_launch, check_zero, NULL, check_tensor_map, counters}};
+    recorder = (struct recorder){.stream = {check_launch, check_zero, NULL, check_tensor_map, counters, 0}};
     ck_assert(hopper_method.plan(&h100, job, &plan));
     recorder.workspace_bytes = plan.workspace_bytes;
     for (; !run.done; recorder.slices++)

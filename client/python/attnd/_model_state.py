@@ -1,8 +1,8 @@
 """Everything in a model that may decide its keys and values: modules, attributes, tensors and code.
 
 The same model gives the same description in every process. What cannot be read is not passed over, since two
-models that differ in it would then share a cache. Prefixes on disk are found by the description, so a change to
-its form would lose them."""
+models that differ in it would then share a cache. Prefixes on disk are found by the description, so a
+change to its form would lose them."""
 
 from __future__ import annotations
 

@@ -10,6 +10,7 @@
 #define thread_index() (chip_place.thread)
 #define block_index() (chip_place.block)
 #define block_barrier() chip_named_barrier(0, 0, true)
+#define shared_barrier block_barrier
 #define wave_read(value, lane) chip_share(value)[lane]
 #define wave_uniform(value) wave_read(value, 0)
 #define lane_pinned(value) (value)
