@@ -1,6 +1,7 @@
 /* The statistics that the backward passes start from, and the gradient of the sinks, which follows from them.
  */
 #include "kernels/gpu/attention/arguments.h"
+#include "kernels/gpu/block_sum.h"
 #include "kernels/gpu/vec8.h"
 #include "kernels/span.h"
 
@@ -99,7 +100,6 @@ KERNEL void bwd_stats_sum_sinks(struct bwd_stats_arguments arguments)
 {
     const struct job *job = &arguments.job;
     int32_t head = (int32_t)(arguments.first_block + block_index()), per_sequence = 1;
-    SHARED float *totals = (SHARED float *)gpu_shared;
     float total = 0;
 
     while (per_sequence < BWD_STATS_SINK_THREADS && per_sequence < job->seq_q)
@@ -119,13 +119,7 @@ KERNEL void bwd_stats_sum_sinks(struct bwd_stats_arguments arguments)
                      stat[BWD_STAT_DELTA];
         }
     }
-    for (uint32_t half = BWD_STATS_SINK_THREADS / 2; half > 0; half /= 2) {
-        if (thread_index() >= half && thread_index() < 2 * half)
-            totals[thread_index()] = total;
-        shared_barrier();
-        if (thread_index() < half)
-            total += totals[thread_index() + half];
-    }
+    BLOCK_SUM(total, BWD_STATS_SINK_THREADS);
     if (thread_index() == 0)
         *VIEW_AT(float, &job->dsinks, 0, head, 0, 0) = total;
 }

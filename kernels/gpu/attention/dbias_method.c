@@ -61,12 +61,10 @@ bool dbias_enqueue(const struct gpu_target *target, struct gpu_stream *stream, c
         return launch_grid_advance(target, &launch_grid, stream, &arguments, cursor, budget_ns);
 
     const struct dense_shape shape = dbias_shape(run->job);
-    const struct sum_splits_arguments sum = {run->job->dbias, shape, run->workspace,
-                                             (uint32_t)dense_elements(shape), launch_grid.grid.splits};
     arguments.lone.job.dbias = dense_view(run->workspace, TYPE_FP32, shape);
-    arguments.lone.dbias_elements = sum.elements;
+    arguments.lone.dbias_elements = (uint64_t)dense_elements(shape);
     if (!launch_grid_advance(target, &launch_grid, stream, &arguments, cursor, budget_ns))
         return false;
-    reduce_launch(stream, "sum_splits", sum.elements, &sum, sizeof sum);
+    sum_splits_launch(stream, &run->job->dbias, shape, run->workspace, launch_grid.grid.splits);
     return true;
 }

@@ -68,15 +68,6 @@ void head_splits_prepare(const struct launch_grid *launch_grid, uint64_t workspa
     job->dv = parts_view(job, job->dk.address + parts_bytes(job, splits, job->dim), job->dim_v);
 }
 
-static void sum_launch(struct gpu_stream *stream, const struct view *sum, const struct view *parts,
-                       struct dense_shape shape, uint32_t splits)
-{
-    const struct sum_splits_arguments arguments = {*sum, shape, parts->address,
-                                                   (uint32_t)dense_elements(shape), splits};
-
-    reduce_launch(stream, "sum_splits", arguments.elements, &arguments, sizeof arguments);
-}
-
 void head_splits_finish(struct gpu_stream *stream, const struct launch_grid *launch_grid,
                         const struct job *job, const struct job *prepared)
 {
@@ -84,6 +75,6 @@ void head_splits_finish(struct gpu_stream *stream, const struct launch_grid *lau
 
     if (splits == 1)
         return;
-    sum_launch(stream, &job->dk, &prepared->dk, part_shape(job, job->dim), splits);
-    sum_launch(stream, &job->dv, &prepared->dv, part_shape(job, job->dim_v), splits);
+    sum_splits_launch(stream, &job->dk, part_shape(job, job->dim), prepared->dk.address, splits);
+    sum_splits_launch(stream, &job->dv, part_shape(job, job->dim_v), prepared->dv.address, splits);
 }

@@ -280,6 +280,15 @@ void reduce_launch(struct gpu_stream *stream, const char *kernel, uint64_t threa
                            });
 }
 
+void sum_splits_launch(struct gpu_stream *stream, const struct view *sum, struct dense_shape shape,
+                       uint64_t parts, uint32_t splits)
+{
+    const struct sum_splits_arguments arguments = {*sum, shape, parts, (uint32_t)dense_elements(shape),
+                                                   splits};
+
+    reduce_launch(stream, "sum_splits", arguments.elements, &arguments, sizeof arguments);
+}
+
 void launch_blocks(struct gpu_stream *stream, struct gpu_launch *launch, uint32_t *first, uint32_t end)
 {
     for (; *first < end; *first += launch->blocks) {

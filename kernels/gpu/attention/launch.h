@@ -65,6 +65,10 @@ uint32_t launch_grid_at_once(const struct gpu_target *target, const struct launc
 void reduce_launch(struct gpu_stream *stream, const char *kernel, uint64_t threads, const void *arguments,
                    size_t bytes);
 
+/* Adds up the `splits` dense fp32 tensors that follow each other at `parts`. */
+void sum_splits_launch(struct gpu_stream *stream, const struct view *sum, struct dense_shape shape,
+                       uint64_t parts, uint32_t splits);
+
 /* About how many scores a job's window shows. */
 double job_scores(const struct job *job);
 

@@ -105,13 +105,8 @@ static void short_backward_enqueue(const struct gpu_target *target, struct gpu_s
                   (uint32_t)MIN(arguments.first_block + share, blocks));
     run->cursor[0] = arguments.first_block;
     run->done = arguments.first_block == blocks;
-    if (run->done && dbias_is_summed(job)) {
-        const struct dense_shape shape = parts_shape(job, 1);
-        const struct sum_splits_arguments sum = {job->dbias, shape, parts, (uint32_t)dense_elements(shape),
-                                                 splits};
-
-        reduce_launch(stream, "sum_splits", sum.elements, &sum, sizeof sum);
-    }
+    if (run->done && dbias_is_summed(job))
+        sum_splits_launch(stream, &job->dbias, parts_shape(job, 1), parts, splits);
 }
 
 const struct gpu_method gpu_short_backward_method = {short_backward_plan, short_backward_enqueue,

@@ -113,8 +113,10 @@ static struct module_name module_name(const struct job *job, enum hopper_pass pa
 static void pass_launch(struct gpu_stream *stream, const struct operands *operands,
                         const struct schedule *schedule, const struct pass_arguments *arguments)
 {
-    const struct module_name own = module_name(&operands->job, schedule->pass, schedule->variant),
-                             first = module_name(&operands->job, schedule->pass, operands->variant);
+    const struct module_name own = module_name(&operands->job, schedule->pass, schedule->variant);
+    const struct module_name first = schedule->variant == operands->variant
+                                         ? own
+                                         : module_name(&operands->job, schedule->pass, operands->variant);
 
     stream->launch(stream, &(struct gpu_launch){
                                .module = own.text,

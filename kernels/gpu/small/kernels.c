@@ -1,6 +1,7 @@
 /* The kernels that only move memory: copy, zero, checksum, append, merge, the dropout mask and poison. They
  * are one module, since together they are smaller than one attention kernel. */
 #include "kernels/checksum.h"
+#include "kernels/gpu/block_sum.h"
 #include "kernels/gpu/small/arguments.h"
 #include "kernels/gpu/target.h"
 
@@ -75,20 +76,13 @@ KERNEL void small_checksum(struct checksum_arguments arguments)
 {
     const GLOBAL uint64_t *range = &AT(const uint64_t, arguments.ranges) + 2 * (uint64_t)block_index();
     const uint64_t address = range[0], bytes = range[1], aligned = address % 8 == 0 ? bytes / 8 : 0;
-    SHARED uint64_t *sums = (SHARED uint64_t *)gpu_shared;
     uint64_t sum = 0, place = thread_index();
 
     _Pragma("unroll 4") for (; place < aligned; place += SMALL_THREADS) sum +=
         checksum_term(AT(const uint64_t, address + 8 * place), place);
     for (; 8 * place < bytes; place += SMALL_THREADS)
         sum += checksum_term(word_of_bytes(address + 8 * place, address + bytes), place);
-    for (uint32_t half = SMALL_THREADS / 2; half > 0; half /= 2) {
-        if (thread_index() >= half && thread_index() < 2 * half)
-            sums[thread_index()] = sum;
-        shared_barrier();
-        if (thread_index() < half)
-            sum += sums[thread_index() + half];
-    }
+    BLOCK_SUM(sum, SMALL_THREADS);
     if (thread_index() == 0)
         (&AT(uint64_t, arguments.sums))[block_index()] = sum;
 }
