@@ -4,7 +4,8 @@
 
 #include "kernels/job.h"
 
-/* SplitMix64's output for the word's place, moved by the word. No two words give one term in one place. */
+/* SplitMix64's mixing function of the word plus a multiple of its index. It is a bijection of the word, so a
+ * change to one word always changes the checksum. */
 KERNEL_INLINE uint64_t checksum_term(uint64_t word, uint64_t place)
 {
     uint64_t x = word + (place + 1) * 0x9E3779B97F4A7C15;

@@ -27,7 +27,7 @@ enum {
     PAGE_ROWS = 16,
     PAGES = 10,            /* enough keys for decode to split them */
     SPLIT_KEYS = 800,      /* and for the forward pass */
-    CHECKSUM_WORDS = 1312, /* they fill whole multiples of a tensor's alignment */
+    CHECKSUM_WORDS = 1312, /* a multiple of 256 bytes, so that no padding is summed */
     FALLBACK_DIM = 131,
     SHORT_BACKWARD_DIM = 64, /* the most that it takes */
     DECODE_DIM = 256,        /* above this, decode has only the fallback */

@@ -15,7 +15,7 @@
 /* A slab that clients map costs each of them a mapping and the daemon a descriptor, so it may be larger. */
 #define MAPPABLE_MOST_BYTES (256 * MIB)
 #define MAPPABLE_DOUBLINGS 8
-#define MAPPABLE_STEP 8
+#define MAPPABLE_STEP 8 /* a slab takes all but 1 / MAPPABLE_STEP of what a request still needs */
 
 /* Pages that are not needed yet take at most this fraction of what a quota has left, since the op that asks
  * for a page may need scratch memory too. */

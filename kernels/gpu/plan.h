@@ -62,7 +62,7 @@ struct gpu_stream {
      * when a launch starts, and it leaves them so. */
     uint64_t counters;
     /* If there are none, decode can count in its workspace instead, from this number up. It must be random,
-     * so that what the workspace held before is no count. With 0, it takes a second launch. */
+     * so that the workspace's old contents do not pass for a counter. With 0, it takes a second launch. */
     uint64_t counter_base;
 };
 

@@ -146,6 +146,7 @@ class ModelState:
             if kind in _SCALARS:
                 words.append(value)
             elif kind is dict and not value:
+                # What _add() would write, without the call. A module has many of these.
                 words.append((0,))
             else:
                 self._add(value)

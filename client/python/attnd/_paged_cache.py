@@ -166,8 +166,8 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[no-untyped-call]
             if batch.attends_to_pages:
                 return key_states, value_states
             return key_states.contiguous(), value_states.contiguous()
-        is_long_over_codes = access.layout.is_quantized and span.end - span.first >= _LEAST_TO_DEQUANTIZE
-        get: Any = PagedTensor.of if batch.attends_to_pages and not is_long_over_codes else PageAccess.gather
+        dequantizes = access.layout.is_quantized and span.end - span.first >= _LEAST_TO_DEQUANTIZE
+        get: Any = PagedTensor.of if batch.attends_to_pages and not dequantizes else PageAccess.gather
         return (
             get(access, self._place, 0, first, key_states.dtype),
             get(access, self._place, 1, first, value_states.dtype),

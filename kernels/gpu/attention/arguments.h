@@ -19,7 +19,8 @@ struct block_grid {
     uint32_t row_blocks;
 
     /* A block tile of queries holds each of `indexes` queries for `heads` heads of a unit's group, heads
-     * fastest, so that the group reads its keys once. Past a block tile of keys, `heads` heads stream. */
+     * fastest, so that the group reads its keys once. For a block tile of keys, `heads` is how many
+     * query heads it goes through. */
     uint32_t indexes, heads;
     uint32_t heads_inverse; /* 2^16 / heads, rounded up */
 };
@@ -40,7 +41,7 @@ struct attention_entry {
     struct mask_table mask_table;
     uint64_t workspace;      /* the partial results of splits, or the backward pass's statistics */
     uint64_t counters;       /* in a split PASS_DECODE, one for each block tile */
-    uint64_t counter_base;   /* what they count from; see struct gpu_stream */
+    uint64_t counter_base;   /* their starting value; see struct gpu_stream */
     uint64_t dbias_elements; /* in a split PASS_BIAS, from one split's dbias to the next */
 } __attribute__((aligned(16)));
 

@@ -125,8 +125,8 @@ KERNEL_INLINE GLOBAL uint64_t *counter_of(const struct block *block)
 /* Whether every other split of the block tile has left its result. Every block comes here whatever the index
  * tables say, or the counter would not return to zero.
  *
- * Thread 0 has `seen` the counter earlier. A value that is no count is what the memory held before the
- * launch, and whichever block comes first replaces it. */
+ * `seen` is what thread 0 read from the counter earlier. A value outside [base, base + splits) means that the
+ * counter is not initialized yet, and the first block to arrive sets it to the base. */
 KERNEL_INLINE bool split_is_last(const struct block *block, SHARED struct memory *memory, uint64_t seen)
 {
     const uint32_t splits = block->entry->grid.splits;

@@ -1,6 +1,6 @@
 /* With grouped heads, the keys pass may have too few blocks to fill the card. Several head blocks then share
  * out each group. Each writes a dk and a dv of its own to the workspace, and reduce.c adds those up. Host
- * code, with no state. For a grid that is not split, the last three do nothing. */
+ * code, with no state. A grid that is not split needs no workspace, and is not prepared or finished. */
 #pragma once
 
 #include "kernels/gpu/attention/launch.h"

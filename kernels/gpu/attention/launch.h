@@ -44,7 +44,8 @@ static inline int64_t job_group_rows(const struct job *job)
     return job->heads / job->kv_heads * job->seq_q;
 }
 
-/* Most of its time then goes to starting blocks, so small ones suit it. */
+/* Whether the job is a large batch of short sequences. Most of its time then goes to starting blocks, so
+ * small ones suit it. */
 bool job_is_many_short(const struct job *job);
 
 const struct shapes *shapes_of(const struct gpu_target *target);

@@ -1,5 +1,5 @@
-/* The kernels that follow a split pass, forward or backward. Each adds the splits in a fixed
- * order, so its result is the same on every run. */
+/* The kernels that follow a split pass, forward or backward. Each adds the splits in a fixed order, so its
+ * result is the same on every run. */
 #include "kernels/gpu/attention/arguments.h"
 #include "kernels/gpu/target.h"
 #include "kernels/span.h"
@@ -15,7 +15,7 @@ struct merge_place {
     bool real;
 };
 
-/* Over some of the splits: the denominator, and the sum of their results by their parts of it. */
+/* Some splits merged: their softmax denominator, and their outputs weighted by their own denominators. */
 struct merged {
     float max, sum;
     f32x4 acc;
@@ -108,8 +108,8 @@ KERNEL_INLINE void merged_store(const struct job *job, struct merge_place at, st
     }
 }
 
-/* A decode step has few rows, so its merge takes as long as one thread's instructions do. Neighbouring lanes
- * therefore share out a place's splits. */
+/* A job with many splits has few rows, so the latency of one thread decides how long its merge takes.
+ * Neighbouring lanes therefore share out the splits of the same elements. */
 KERNEL void merge_splits(struct merge_splits_arguments arguments)
 {
     const struct job *job = &arguments.job;

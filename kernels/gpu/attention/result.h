@@ -29,6 +29,7 @@ KERNEL_INLINE struct row result_row(const struct block *block, int row_tile, int
 
     if (PASS == PASS_FORWARD)
         row.head += split_heads(block);
+    /* Each head block has a dk and a dv of its own; see head_splits.h. */
     if (KEYS_RESIDENT)
         row.head += (int32_t)block->block_tile->head_block * block->job->count * block->job->kv_heads;
     return row;

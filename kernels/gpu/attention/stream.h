@@ -27,7 +27,8 @@
 #define STREAM_IS_ASYNC 0
 #endif
 
-/* Then stream_load_queries() reads them from shared memory, and comes after stream_await_first(). */
+/* Whether stream_open() also copies the queries to shared memory. stream_load_queries() then reads them from
+ * there, and so must follow stream_await_first(). */
 #define STREAM_FETCHES_QUERIES (STREAM_IS_ASYNC && !QUANTIZED && PASS == PASS_DECODE && LDS_DEPTHS == 0)
 
 #if FALLBACK

@@ -137,14 +137,14 @@ KERNEL_INLINE void stream_fetch(struct stream *stream, const struct block *block
     }
 }
 
-/* The one that is the last to be filled. */
+/* Decode's queries borrow the LDS tile that the stream fills last. */
 KERNEL_INLINE SHARED char *queries_lds_tile(const struct stream *stream)
 {
     return stream->memory->lds_tile[1][RING - 1];
 }
 
 /* In decode every wave of every split holds the same rows, which may lie across the bus, so the block reads
- * them once. V's side does, which starts with one step less to fetch. */
+ * them once. The waves that fetch V do it, since they start with one step less. */
 KERNEL_INLINE void stream_fetch_queries(const struct stream *stream, const struct block *block)
 {
     enum {
